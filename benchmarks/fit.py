@@ -1,125 +1,177 @@
-"""Time `fit` beside real MXNet's `fit` and a hand-written PyTorch loop.
+"""Time `fit` beside its peers, and say which targets it meets.
 
-    python benchmarks/fit.py              # MLP and LeNet on the CPU
-    python benchmarks/fit.py --gpu        # the same on gpu(0), and ResNet-50
-    python benchmarks/fit.py --torch      # a torch.nn.Module in `fit`, and in the hand-written loop
-    python benchmarks/fit.py --flax       # likewise a Flax model, with a named optimizer or Optax's
-    python benchmarks/fit.py --callbacks  # what the bar, the guard and the loggers cost on LeNet
+    python benchmarks/fit.py              # beside MXNet's fit and a PyTorch loop, on the CPU
+    python benchmarks/fit.py --gpu        # beside compiled PyTorch, Flax and Lightning, on gpu(0)
+    python benchmarks/fit.py --torch --flax   # their own models in fit, beside their own loops
+    python benchmarks/fit.py --callbacks  # what the bar, the guard and the loggers cost
+    python benchmarks/fit.py --short      # whole short runs, with compile="auto" and without
+    python benchmarks/fit.py --profile    # where a step's time goes
+    python benchmarks/fit.py --save cpu.json
+    python benchmarks/fit.py --load cpu.json flax.json --chart speed.svg
 
-Each contender lives in its own process, and they take turns at short rounds, so that a slow spell
-of the machine falls on all of them. A ratio is the median over rounds of that round's ratio.
+Each contender has a process of its own, and the same model, first weights, samples and optimizer.
+They start one after the other, and have to reach the same loss and accuracy in their warm-up. Then
+they take turns at short rounds. A ratio is the median over the rounds of that round's ratio.
+
+start-up   from the start of the process to the end of its first step, imports included
+warm-up    from then to the first round: the same steps for all, and any compiling among them
+peak MB    resident memory, samples included; on a GPU, what the allocator holds in the rounds
+loss       on the first samples, worked out by one referee from each contender's weights
 """
 
 import argparse
-import importlib.util
-import multiprocessing
+import os
 import platform
-import statistics
-import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from fit_contenders import CONTENDERS
-from fit_workloads import WORKLOADS, Workload
+import torch
+from fit_benchmark import heats, referee, short_runs, table
+from fit_benchmark.heats import Heat, Peer
+from fit_benchmark.race import race
+from fit_benchmark.remote import Remote
+from fit_benchmark.results import Results
+from fit_benchmark.workloads import ON_CPU, ON_GPU, Job
 
-# Long enough for the last contender's OpenMP threads to stop spinning.
-PAUSE_SECONDS = 0.25
-
-Clock = Callable[[], float]
-
-
-def serve(pipe: Connection, contender: str, workload: Workload, gpu: bool, clock: Clock) -> None:
-    """Run one round for each request, and answer with its seconds and its training accuracy."""
-    run_round = CONTENDERS[contender](workload, gpu)
-    while pipe.recv():
-        start = clock()
-        accuracy = run_round()
-        pipe.send((clock() - start, accuracy))
+ROUNDS, SHORT_ROUNDS, PROFILED_ROUNDS = 12, 3, 3
 
 
-def race(
-    workload: Workload, names: list[str], rounds: int, gpu: bool, clock: Clock
-) -> dict[str, list[float]]:
-    """Each contender's samples per second in each round."""
-    spawn = multiprocessing.get_context("spawn")
-    pipes, workers = {}, []
-    for name in names:
-        pipes[name], theirs = spawn.Pipe()
-        workers.append(
-            spawn.Process(target=serve, args=(theirs, name, workload, gpu, clock), daemon=True)
-        )
-        workers[-1].start()
-        theirs.close()
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    results = Results.load(args.load) if args.load else Results(hardware(args))
+    print(results.hardware, end="\n\n")
+    if args.short:
+        time_short_runs(args)
+    elif args.profile:
+        profile(args)
+    elif args.load:
+        print(table.heading(), *(row for r in results.races for row in table.rows(r)), sep="\n")
+    else:
+        run_races(args, results)
+    if args.chart:
+        from fit_benchmark import chart
 
-    def run(name: str) -> tuple[float, float]:
-        time.sleep(PAUSE_SECONDS)
-        pipes[name].send(True)
-        return pipes[name].recv()
-
-    accuracies = {name: run(name)[1] for name in names}
-    spread = max(accuracies.values()) - min(accuracies.values())
-    if spread > (0.01 if workload.precision == "float32" else 0.1):
-        raise SystemExit(f"the contenders did not do the same work; accuracies: {accuracies}")
-    for name in names * (workload.warm_up_rounds - 1):
-        run(name)
-
-    rates: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            rates[name].append(workload.rows / run(name)[0])
-    for name, worker in zip(names, workers, strict=True):
-        pipes[name].send(False)
-        worker.join()
-    return rates
+        chart.draw(results, args.chart)
 
 
-def report(workload: Workload, rates: dict[str, list[float]]) -> None:
-    first = next(iter(rates))
-    for name, own in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(rates[first], own, strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
-        ratio = "" if name == first else f"{middle:.2f} ({low:.2f} to {high:.2f})"
-        print(f"| {workload.name} | {name} | {statistics.median(own):,.0f} | {ratio} |", flush=True)
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    option, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+
+    def flag(name: str, help: str) -> None:
+        option(name, action="store_true", help=help)
+
+    option("--workloads", nargs="+", choices=ON_CPU)
+    option("--rounds", type=int, help=f"at least 2; {ROUNDS}, or {SHORT_ROUNDS} with --short")
+    flag("--gpu", "the GPU's workloads and peers, on gpu(0)")
+    flag("--torch", "race a torch.nn.Module in fit against its hand-written loop")
+    flag("--flax", "likewise a Flax model, with a named optimizer and with Optax's")
+    flag("--callbacks", "race fit with and without them")
+    flag("--torch-compile", "also race the PyTorch loop under torch.compile")
+    flag("--cpu-time", "for a machine that is not quiet; it leaves out a compiler's processes")
+    flag("--tiny", "only see that everything runs; the figures mean nothing")
+    flag("--on-cpu", "with --gpu and --tiny: try the GPU's contenders without one")
+    mode("--short", action="store_true", help="time whole short runs instead")
+    mode("--profile", action="store_true", help="say where a step's time goes instead")
+    mode("--load", nargs="+", type=Path, metavar="JSON", help="show saved results instead")
+    option("--save", type=Path, metavar="JSON", help="write the results here, after each race")
+    option("--chart", type=Path, metavar="PATH", help="draw them, as .svg or .png")
+
+    args = parser.parse_args(argv)
+    args.rounds = max(args.rounds or (SHORT_ROUNDS if args.short else ROUNDS), 2)
+    args.uses_gpu = args.gpu and not args.on_cpu
+    if args.uses_gpu and not args.load and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU. --gpu --on-cpu --tiny tries its contenders without one")
+    if (args.short or args.profile) and (args.torch or args.flax or args.callbacks or args.chart):
+        parser.error("--short and --profile are for fit on a symbol, and have no chart")
+    if args.save and (args.short or args.profile or args.load):
+        parser.error("--save is for races, not for --short, --profile or --load")
+    if args.chart and args.chart.suffix not in (".svg", ".png"):
+        parser.error(f"--chart has to end in .svg or .png, unlike {args.chart}")
+    for path in filter(None, [args.save, args.chart]):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    for path in args.load or ():
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    return args
 
 
-def hardware(gpu: bool) -> str:
-    import torch
+def run_races(args: argparse.Namespace, results: Results) -> None:
+    print(table.heading(), flush=True)
+    skipped = {}
+    for job in jobs(args):
+        for heat in chosen_heats(args, job.workload.network):
+            for contender in (heat.ours, *(peer.contender for peer in heat.peers)):
+                if missing := contender.missing():
+                    skipped[contender.name] = missing[0]
+            peers = [peer for peer in heat.peers if peer.contender.name not in skipped]
+            if args.tiny or args.gpu != args.uses_gpu:
+                peers = [Peer(peer.contender) for peer in peers]
+            if peers and heat.ours.name not in skipped:
+                results.races.append(
+                    race(replace(heat, peers=peers), job, args.rounds, args.cpu_time)
+                )
+                print(*table.rows(results.races[-1]), sep="\n", flush=True)
+                if args.save:
+                    results.save(args.save)
+    for name, package in skipped.items():
+        print(f"\nSkipped '{name}': {package} is not installed.")
 
+
+def chosen_heats(args: argparse.Namespace, network: str) -> list[Heat]:
+    asked_for = [
+        *(heats.of_torch_models(network, args.torch_compile) if args.torch else ()),
+        *(heats.of_flax_models(network) if args.flax else ()),
+        *(heats.of_callbacks() if args.callbacks else ()),
+    ]
+    usual = heats.on_gpu(network) if args.gpu else heats.on_cpu(network, args.torch_compile)
+    return asked_for or usual
+
+
+def time_short_runs(args: argparse.Namespace) -> None:
+    print(table.heading(short_runs.COLUMNS), flush=True)
+    for job in jobs(args):
+        for row in short_runs.rows(job, args.rounds, args.cpu_time):
+            print(row, flush=True)
+
+
+def profile(args: argparse.Namespace) -> None:
+    for job in jobs(args):
+        workload = job.workload
+        with Remote(heats.SYMBOL, job, cpu_time=False) as remote:
+            remote.call("begin", workload.checked_step + workload.settling_steps)
+            print(remote.call("profile", PROFILED_ROUNDS * workload.round_steps), end="\n\n")
+
+
+def jobs(args: argparse.Namespace) -> Iterator[Job]:
+    if args.torch or args.flax:
+        usual = ["mlp", "lenet"]
+    elif args.callbacks:
+        usual = ["lenet"]
+    else:
+        usual = ["mlp", "resnet20", "resnet50"] if args.gpu else ["mlp", "lenet", "resnet20"]
+    for name in args.workloads or usual:
+        workload = (ON_GPU if args.gpu else ON_CPU)[name]
+        with referee.prepared(workload.tiny() if args.tiny else workload, args.uses_gpu) as job:
+            yield job
+
+
+def hardware(args: argparse.Namespace) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    cpu = f"{multiprocessing.cpu_count()} cores of {names[0] if names else platform.machine()}"
-    return f"{torch.cuda.get_device_name() if gpu else cpu}, torch {torch.__version__}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gpu", action="store_true", help="run on gpu(0), without MXNet")
-    parser.add_argument("--rounds", type=int, default=30, help="timed rounds; at least 2")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--torch", action="store_true", help="give fit the peer's own model")
-    parser.add_argument("--flax", action="store_true", help="race a Flax and Optax loop")
-    parser.add_argument("--callbacks", action="store_true", help="race fit with and without them")
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not quiet")
-    args = parser.parse_args()
-
-    with_mxnet = not args.gpu and importlib.util.find_spec("mxnet")
-    names = ["modtrain", *(["mxnet"] if with_mxnet else []), "pytorch"]
-    usual = list(WORKLOADS) if args.gpu else ["mlp", "lenet"]
-    if args.torch:
-        names = ["nn.Module", "pytorch"]
-    if args.flax:
-        names, usual = ["Linen", "Linen, Optax", "flax"], ["mlp", "lenet"]
-    if args.callbacks:
-        names, usual = ["modtrain", "callbacks"], ["lenet"]
-    clock = time.process_time if args.cpu_time else time.perf_counter
-    print(hardware(args.gpu), end="\n\n")
-    print("| network | contender | samples/s | modtrain over it (quartiles) |")
-    print("| --- | --- | --: | --- |")
-    for name in args.workloads or usual:
-        report(WORKLOADS[name], race(WORKLOADS[name], names, max(args.rounds, 2), args.gpu, clock))
+    parts = [
+        *([torch.cuda.get_device_name()] if args.uses_gpu else []),
+        f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}",
+        f"torch {torch.__version__}",
+        *(["in CPU time"] if args.cpu_time else []),
+        *(["at a tiny size"] if args.tiny else []),
+    ]
+    return ", ".join(parts)
 
 
 if __name__ == "__main__":

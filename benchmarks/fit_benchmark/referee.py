@@ -1,0 +1,60 @@
+"""Gives all contenders the same start, and tells whether they did the same work."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from . import torch_networks
+from .results import Entry
+from .workloads import Job, Weights, Workload
+
+_JUDGED_VALUES = 5_000_000
+
+
+@contextmanager
+def prepared(workload: Workload, gpu: bool) -> Iterator[Job]:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        job = Job(workload, gpu, Path(folder))
+        job.write(torch_networks.weights_of(getattr(torch_networks, workload.network)()))
+        yield job
+
+
+@torch.no_grad()
+def loss(job: Job, weights: Weights) -> float:
+    """The cross-entropy on the first samples, in float32 and with their own batch statistics.
+
+    It is worked out here, so that it is the same sum for all, and costs them no time or memory.
+    """
+    data, labels = map(torch.from_numpy, job.samples())
+    rows = max(_JUDGED_VALUES // data[0].numel(), 2)
+    network = getattr(torch_networks, job.workload.network)()
+    scores = torch_networks.with_weights(network, weights)(data[:rows])
+    return torch.nn.functional.cross_entropy(scores, labels[:rows]).item()
+
+
+def check(job: Job, ours: Entry, peers: list[Entry]) -> None:
+    """Exit unless each peer has our loss and our running accuracy.
+
+    For the loss, the tolerance is a share of how far it has fallen, or of what is left if that is
+    less. So neither a run that has hardly begun nor one that has converged passes unseen.
+    """
+    workload, at_first = job.workload, loss(job, job.first_weights())
+    allowed = workload.tolerance * min(at_first - ours.loss, ours.loss)
+    # However few samples there are, rounding may tip a couple of them.
+    allowed_accuracy = workload.tolerance + 2 / (workload.checked_step * workload.batch_size)
+    for peer in peers:
+        lead = f"{workload.name}: '{ours.name}' and '{peer.name}' did not do the same work."
+        if not abs(peer.loss - ours.loss) < allowed:
+            raise SystemExit(
+                f"{lead} In {workload.checked_step} steps they took the loss from {at_first:.4g} "
+                f"to {ours.loss:.4g} and {peer.loss:.4g}. It has to fall, and may differ by "
+                f"{max(allowed, 0):.2g}."
+            )
+        if not abs(peer.accuracy - ours.accuracy) < allowed_accuracy:
+            raise SystemExit(
+                f"{lead} Their running accuracies are {ours.accuracy:.3f} and {peer.accuracy:.3f}."
+            )

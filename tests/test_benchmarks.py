@@ -1,0 +1,119 @@
+"""The training benchmark still runs, and can tell when a contender does other work."""
+
+import importlib
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+
+pytestmark = pytest.mark.once
+
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture(scope="module")
+def bench():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(FOLDER)
+        names = ["heats", "modtrain_fit", "profiling", "referee", "results", "workloads"]
+        modules = {name: importlib.import_module(f"fit_benchmark.{name}") for name in names}
+        yield SimpleNamespace(fit=importlib.import_module("fit"), **modules)
+    del sys.modules["fit"]
+
+
+def cells(text):
+    """The rows of the Markdown tables in `text`."""
+    rows = [line[1:-1].split("|") for line in text.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in row] for row in rows if not row[0].startswith(" ---")]
+
+
+def entry(bench, job, name, steps, **options):
+    """A contender at the checked step, having trained in this process."""
+    trainer = bench.modtrain_fit.SymbolFit(job, **options)
+    accuracy = trainer.train(steps)
+    loss = bench.referee.loss(job, trainer.weights())
+    return bench.results.Entry(name, start_up=0, loss=loss, accuracy=accuracy)
+
+
+def test_a_race_is_printed_and_saved_and_a_missing_peer_is_named(
+    bench, tmp_path, capsys, monkeypatch
+):
+    heats, saved = bench.heats, tmp_path / "results.json"
+    absent = heats.Peer(replace(heats.LIGHTNING, needs=("no_such_package",)))
+    heat = heats.Heat(heats.SYMBOL, [heats.Peer(heats.PYTORCH), absent])
+    monkeypatch.setattr(heats, "on_cpu", lambda *_: [heat])
+
+    bench.fit.main(["--tiny", "--workloads", "resnet20", "--rounds", "2", "--save", str(saved)])
+
+    printed = capsys.readouterr().out
+    heading, *rows = cells(printed)
+    ours, theirs = (dict(zip(heading, row, strict=True)) for row in rows)
+    assert (ours["contender"], theirs["contender"]) == ("**fit**", "PyTorch loop")
+    assert theirs["ours over it (quartiles)"] and theirs["peak MB"]
+    assert "Skipped 'Lightning': no_such_package is not installed." in printed
+    (race,) = json.loads(saved.read_text())["races"]
+    assert len(race["ours"]["rates"]) == len(race["peers"][0]["rates"]) == 2
+    assert race["ours"]["loss"] == pytest.approx(race["peers"][0]["loss"], rel=1e-4)
+
+
+@pytest.mark.mxnet
+def test_a_contender_with_a_wrong_learning_rate_ends_the_race(bench, monkeypatch):
+    heats = bench.heats
+    hasty = replace(heats.MXNET, options={"rate": 1.1 * bench.workloads.RATE})
+    monkeypatch.setattr(heats, "on_cpu", lambda *_: [heats.Heat(heats.LISTS, [heats.Peer(hasty)])])
+    with pytest.raises(SystemExit, match="MLP: .* 'MXNet's fit' did not do the same work. In 4"):
+        bench.fit.main(["--tiny", "--workloads", "mlp"])
+
+
+def test_the_check_can_still_fail_once_the_mlp_has_converged(bench):
+    workload = bench.workloads.ON_CPU["mlp"]
+    with bench.referee.prepared(workload, gpu=False) as job:
+        right = entry(bench, job, "right", workload.checked_step, compile=False)
+        wrong = entry(bench, job, "wrong", workload.checked_step, compile=False, rate=0.0105)
+        assert max(right.loss, wrong.loss) < 0.01
+        bench.referee.check(job, right, [right])
+        for peer in (wrong, replace(right, loss=float("nan")), replace(right, accuracy=0.5)):
+            with pytest.raises(SystemExit, match="did not do the same work"):
+                bench.referee.check(job, right, [peer])
+
+
+def test_contenders_that_all_learn_nothing_do_not_pass(bench):
+    with bench.referee.prepared(bench.workloads.ON_CPU["mlp"].tiny(), gpu=False) as job:
+        idle = entry(bench, job, "idle", steps=2, rate=0.0)
+        with pytest.raises(SystemExit, match="It has to fall"):
+            bench.referee.check(job, idle, [idle])
+
+
+def test_saved_results_are_judged_and_drawn(bench, tmp_path, capsys):
+    Entry, saved, chart = bench.results.Entry, tmp_path / "results.json", tmp_path / "speed.svg"
+    peers = [
+        Entry("slow", 1, rates=[50, 100, 100], speed_target=1.5),
+        Entry("fast", 1, rates=[100, 200, 300], speed_target=1.25, megabytes=80, memory_target=1.1),
+    ]
+    ours = Entry("fit", 1, rates=[100, 200, 300], megabytes=100)
+    bench.results.Results("a machine", [bench.results.Race("MLP", ours, peers)]).save(saved)
+
+    bench.fit.main(["--load", str(saved), "--chart", str(chart)])
+
+    assert [row[3:6] for row in cells(capsys.readouterr().out)[2:]] == [
+        ["2.00 (2.00 to 2.50)", "1.50", "yes"],
+        ["1.00 (1.00 to 1.00)", "1.25", "no"],
+        ["1.25", "at most 1.10", "no"],
+    ]
+    words = set(ElementTree.parse(chart).getroot().itertext())
+    assert {"MLP", "over slow", "2.00\N{MULTIPLICATION SIGN}", "target missed"} <= words
+
+
+@pytest.mark.parametrize("compile", ["auto", False])
+def test_a_profile_accounts_for_the_whole_step(bench, compile):
+    with bench.referee.prepared(bench.workloads.ON_CPU["mlp"].tiny(), gpu=False) as job:
+        trainer = bench.modtrain_fit.SymbolFit(job, compile=compile)
+        trainer.train(job.workload.checked_step)
+        _, stages, kernels = bench.profiling.profile(trainer, steps=2).split("\n\n")
+    assert [row[0] for row in cells(stages)[1:5]] == ["forward", "backward", "update", "metric"]
+    for rows in (cells(stages)[1:], cells(kernels)[1:]):
+        assert sum(float(row[-1].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
