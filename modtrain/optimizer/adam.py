@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .fused import fused_adam
 from .rules import Rule, Step, built_in, complement
 
 __all__ = ["FTML", "Adam", "AdamW", "Adamax", "Nadam"]
@@ -55,13 +56,10 @@ class Adam(MomentRule):
         self.lazy_update = lazy_update
 
     def _apply(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], step: Step) -> None:
-        mean, var = states
-        scratch = self._gradient(grad, weight, step.wd)
-        mean.lerp_(scratch, 1 - self.beta1)
-        var.lerp_(scratch.mul_(scratch), complement(self.beta2))
-        root = torch.sqrt(var, out=scratch).add_(self.epsilon)
         rate = step.lr * (1 - self.beta2**step.t) ** 0.5 / (1 - self.beta1**step.t)
-        weight.addcdiv_(mean, root, value=-rate)
+        betas = self.beta1, 1 - complement(self.beta2)
+        move = fused_adam if step.may_fuse else _plain_adam
+        move(weight, self._gradient(grad, weight, step.wd), states, betas, self.epsilon, rate)
 
 
 @built_in
@@ -92,15 +90,13 @@ class AdamW(MomentRule):
         self.epsilon = epsilon
 
     def _apply(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], step: Step) -> None:
-        mean, var = states
-        scratch = self._gradient(grad, weight)
-        mean.lerp_(scratch, 1 - self.beta1)
-        var.lerp_(scratch.mul_(scratch), 1 - self.beta2)
         if step.wd:
             weight.mul_(1 - step.lr * step.wd)
         correction = (1 - self.beta2**step.t) ** 0.5
-        root = torch.sqrt(var, out=scratch).add_(self.epsilon * correction)
-        weight.addcdiv_(mean, root, value=-step.lr * correction / (1 - self.beta1**step.t))
+        rate = step.lr * correction / (1 - self.beta1**step.t)
+        betas, epsilon = (self.beta1, self.beta2), self.epsilon * correction
+        move = fused_adam if step.may_fuse else _plain_adam
+        move(weight, self._gradient(grad, weight), states, betas, epsilon, rate)
 
 
 @built_in
@@ -213,3 +209,18 @@ class FTML(MomentRule):
         torch.div(v, 1 - (1 - share) ** step.t, out=d).sqrt_().add_(self.epsilon)
         d.mul_((1 - self.beta1**step.t) / step.lr)
         torch.div(z.addcmul_(d, weight, value=-1), d, out=weight).neg_()
+
+
+def _plain_adam(
+    weight: Tensor,
+    scratch: Tensor,
+    states: Sequence[Tensor],
+    betas: tuple[float, float],
+    epsilon: float,
+    rate: float,
+) -> None:
+    """Move the means by the gradient in `scratch`, and the weight by their ratio."""
+    mean, var = states
+    mean.lerp_(scratch, 1 - betas[0])
+    var.lerp_(scratch.mul_(scratch), 1 - betas[1])
+    weight.addcdiv_(mean, torch.sqrt(var, out=scratch).add_(epsilon), value=-rate)

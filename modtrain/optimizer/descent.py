@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .fused import LEAST_STEP_SIZE, fused_momentum
 from .rules import MomentumRule, Rule, Step, built_in, complement, descend
 
 __all__ = ["DCASGD", "NAG", "SGD", "SGLD", "Signum", "Test", "ccSGD"]
@@ -34,11 +35,13 @@ class SGD(MomentumRule):
         grad, scale = self._rescaled(grad)
         if not states:
             descend(weight, grad, lr * scale, lr * wd)
-            return
-        velocity = states[0].mul_(self.momentum).add_(grad, alpha=-lr * scale)
-        if wd:
-            velocity.add_(weight, alpha=-lr * wd)
-        weight.add_(velocity)
+        elif step.may_fuse and self.momentum > 0 and lr * scale >= LEAST_STEP_SIZE:
+            fused_momentum(weight, grad, states[0], self.momentum, lr * scale, wd / scale)
+        else:
+            velocity = states[0].mul_(self.momentum).add_(grad, alpha=-lr * scale)
+            if wd:
+                velocity.add_(weight, alpha=-lr * wd)
+            weight.add_(velocity)
 
 
 @built_in

@@ -179,7 +179,7 @@ class FlatUpdater:
             if t > optimizer.num_update:
                 optimizer.num_update = t
             rate = optimizer.learning_rate if early_rate is None else early_rate
-            step = Step(rate * lr_mult, optimizer.wd * wd_mult, t, indices[0], sizes)
+            step = Step(rate * lr_mult, optimizer.wd * wd_mult, t, indices[0], sizes, weight.is_cpu)
             optimizer._apply(weight, grad, states, step)
         self._counts = counts.copy()
 

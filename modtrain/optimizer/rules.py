@@ -35,6 +35,8 @@ class Step(NamedTuple):
     t: int
     index: Index  # type: ignore[assignment]
     sizes: list[int] | None = None
+    may_fuse: bool = False
+    """Whether the arrays are flat float32 on the CPU, as `fused` needs them."""
 
 
 class Rule(Optimizer):

@@ -162,7 +162,7 @@ def test_a_rule_runs_once_for_adjacent_parameters_that_it_treats_alike(wd, runs)
     flat = Flat(mx.optimizer.Adam(wd=wd, param_idx2name=NAMES)).train(1)
     with torch.autograd.profiler.profile() as profile:
         flat.train(1)
-    assert sum(event.name == "aten::addcdiv_" for event in profile.function_events) == runs
+    assert sum(event.name == "aten::_fused_adam_" for event in profile.function_events) == runs
 
 
 def test_a_frozen_parameter_between_two_slots_does_not_decay():

@@ -1,0 +1,67 @@
+"""PyTorch's one-pass kernels, set up to compute MXNet's formulas.
+
+An update is bound by memory, so one pass takes half the time of several. They serve flat runs on
+the CPU, where their handling of the settings below is known.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+__all__: list[str] = []
+
+# The kernel gets a step size as 1 + size in float64, which keeps fewer digits of a smaller one.
+LEAST_STEP_SIZE = 1e-8
+
+# At this count there is no bias left to correct.
+_LATE = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
+
+
+def fused_momentum(
+    weight: Tensor, grad: Tensor, velocity: Tensor, momentum: float, size: float, decay: float
+) -> None:
+    """`velocity = momentum * velocity - size * (grad + decay * weight); weight += velocity`."""
+    torch._fused_sgd_(
+        [weight],
+        [grad],
+        [velocity],
+        weight_decay=decay,
+        momentum=momentum,
+        lr=-1.0,
+        dampening=1 + float(size),
+        nesterov=False,
+        maximize=False,
+        is_first_step=False,
+    )
+    increment_version(weight)  # The kernels do not tell autograd of their writes.
+
+
+def fused_adam(
+    weight: Tensor,
+    grad: Tensor,
+    states: Sequence[Tensor],
+    betas: tuple[float, float],
+    epsilon: float,
+    rate: float,
+) -> None:
+    """Move the two means, and then `weight -= rate * mean / (sqrt(var) + epsilon)`."""
+    mean, var = states
+    torch._fused_adam_(
+        [weight],
+        [grad],
+        [mean],
+        [var],
+        [],
+        _LATE,
+        lr=rate,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=0.0,
+        eps=epsilon,
+        amsgrad=False,
+        maximize=False,
+    )
+    increment_version(weight)
