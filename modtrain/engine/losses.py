@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -83,8 +84,9 @@ class LossTerm:
     def __init__(self, device: torch.device, count: int, labels: torch.Tensor | None, loss: Loss):
         self.value = torch.full((), math.nan, device=device)
         self.share = torch.ones((), device=device)
-        self._count, self._labels, self._ignored = count, labels, loss.ignore_label
-        self._fraction: float | None = 1.0
+        self._count, self._ignored = count, loss.ignore_label
+        self._labels = None if loss.ignore_label is None else labels
+        self._fraction = 1.0
 
     def weight(self) -> float | torch.Tensor:
         """What the value is a mean over: rows, or labels that are not ignored."""
@@ -92,23 +94,21 @@ class LossTerm:
             return self._count
         return (self._labels != self._ignored).sum(dtype=torch.float64)
 
-    def _set_share(self, fraction: float | torch.Tensor) -> None:
-        if isinstance(fraction, torch.Tensor):
-            self.share.copy_(fraction)
-            self._fraction = None
-        elif fraction != self._fraction:
-            self.share.fill_(fraction)
-            self._fraction = fraction
-
 
 def share_out(terms: Sequence[LossTerm]) -> float | torch.Tensor:
     """Give each term its share, and return the weight of all. No GPU is waited for."""
-    device = terms[0].share.device
-    weights = [w.to(device) if torch.is_tensor(w) else w for w in (t.weight() for t in terms)]
-    total = sum(weights)
-    divisor = total.clamp(min=1) if torch.is_tensor(total) else total
+    if terms[0]._labels is None:
+        count = sum([term._count for term in terms])
+        for term in terms:
+            if (fraction := term._count / count) != term._fraction:
+                term.share.fill_(fraction)
+                term._fraction = fraction
+        return count
+    weights = [torch.as_tensor(term.weight()).to(terms[0].share.device) for term in terms]
+    total = reduce(torch.add, weights)
+    divisor = total.clamp(min=1)
     for term, weight in zip(terms, weights, strict=True):
-        term._set_share(weight / divisor)
+        term.share.copy_(weight / divisor)
     return total
 
 

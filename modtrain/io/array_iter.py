@@ -102,12 +102,10 @@ class NDArrayIter(DataIter):
         return self.cursor < self._end
 
     def getdata(self) -> list[NDArray]:
-        rows = self._current_rows()
-        return [array.take(rows) for array in self._data_rows]
+        return self._current(self._data_rows)
 
     def getlabel(self) -> list[NDArray]:
-        rows = self._current_rows()
-        return [array.take(rows) for array in self._label_rows]
+        return self._current(self._label_rows)
 
     def getpad(self) -> int:
         return self._filler if self.cursor + self.batch_size == self._end else 0
@@ -152,13 +150,17 @@ class NDArrayIter(DataIter):
         self._filler = -len(rows) % self.batch_size if self.last_batch_handle == "pad" else 0
         self._rows = np.resize(rows, len(rows) + self._filler)
         self._end = len(self._rows) - len(self._rows) % self.batch_size
+        self._ordered_until = len(rows) if np.array_equal(rows, np.arange(len(rows))) else 0
         self._carried = carried
         self.cursor = -self.batch_size
 
-    def _current_rows(self) -> np.ndarray:
-        if not 0 <= self.cursor < self._end:
+    def _current(self, arrays: list[_Rows]) -> list[NDArray]:
+        start, count = self.cursor, self.batch_size
+        if not 0 <= start < self._end:
             raise CallOrderError("there is no current batch: iter_next() must return True first")
-        return self._rows[self.cursor : self.cursor + self.batch_size]
+        if start + count <= self._ordered_until:
+            return [array.stretch(start, count) for array in arrays]
+        return [array.take(self._rows[start : start + count]) for array in arrays]
 
     def _describe(self, arrays: list[tuple[str, NDArray]]) -> list[DataDesc]:
         descriptions = []
@@ -227,9 +229,15 @@ class _Rows:
         self._tensor = tensor = as_tensor(array)
         self._context = array.context
         self._axis = _batch_axis(array, layout)
-        # For one batch NumPy costs less per call than torch, and wakes no threads.
-        suits_numpy = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype != torch.bfloat16
+        self._is_contiguous = tensor.is_contiguous()
+        # To gather one batch NumPy costs less per call than torch, and wakes no threads.
+        suits_numpy = tensor.is_cpu and self._is_contiguous and tensor.dtype != torch.bfloat16
         self._values = tensor.numpy() if suits_numpy else None
+
+    def stretch(self, start: int, count: int) -> NDArray:
+        if not self._is_contiguous:  # `narrow_copy` would first copy the whole array.
+            return self.take(np.arange(start, start + count))
+        return NDArray(self._tensor.narrow_copy(self._axis, start, count), self._context)
 
     def take(self, rows: np.ndarray) -> NDArray:
         if self._values is not None:

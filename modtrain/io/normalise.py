@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from .batch import DataBatch, DataDesc
 
 _DATA_KEYS = ("data", "image", "images")
 _LABEL_KEYS = ("label", "labels")
+_PAD = attrgetter("pad")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Inputs:
     def axis(self, name: str) -> int:
         """The batch axis of input `name`, or -1 if it has none."""
         return self.axes.get(name, 0)
+
+    def names(self, count: int) -> tuple[str, ...]:
+        """Names for `count` arrays: all the data, and then labels."""
+        return self.data + self.label_names(count - len(self.data))
 
     def label_names(self, count: int) -> tuple[str, ...]:
         """Names for `count` label arrays. Those beyond the module's own serve metrics alone."""
@@ -100,7 +106,11 @@ class Batch(NamedTuple):
 
     def samples(self) -> int:
         """How many rows are more than padding."""
-        return sum(self._rows_of(part) - part.pad for part in self.parts)
+        return sum(map(self._rows_of, self.parts)) - sum(map(_PAD, self.parts))
+
+    @property
+    def is_padded(self) -> bool:
+        return any(map(_PAD, self.parts))
 
     def described(self) -> Batch:
         """The batch under the layouts that it gives itself, for inputs that have none yet."""
@@ -128,7 +138,7 @@ class Batch(NamedTuple):
 
     def without_padding(self) -> Batch:
         """The same kind of batch, less its filler rows."""
-        if not any(part.pad for part in self.parts):
+        if not self.is_padded:
             return self
         return self._with_rows([self._rows_of(part) - part.pad for part in self.parts])
 
@@ -149,8 +159,9 @@ class Batch(NamedTuple):
         )
 
     def _rows_of(self, part: Part) -> int:
-        for name, array in zip(self.inputs.data, part.data, strict=True):
+        for position, name in enumerate(self.inputs.data):
             if (axis := self.inputs.axis(name)) >= 0:
+                array = part.data[position]
                 shape = getattr(array, "shape", None)
                 shape = shape if isinstance(shape, tuple) else as_tensor(array).shape
                 rows = 0 if 0 in shape else shape[axis] if axis < len(shape) else 1
@@ -192,7 +203,8 @@ def read_batch(source: Any, inputs: Inputs, *, labels_optional: bool = True) -> 
             parts = [_read_part(part, inputs, labels_optional) for part in source]
             return Batch(parts, True, inputs, source)
     whole = _read_part(source, inputs, labels_optional)
-    if whole.data and is_sharded(whole.data[0]) and (pieces := _taken_apart(whole, inputs)):
+    is_foreign = whole.data and not isinstance(whole.data[0], NDArray)
+    if is_foreign and is_sharded(whole.data[0]) and (pieces := _taken_apart(whole, inputs)):
         return Batch(pieces, True, inputs, source)
     return Batch((whole,), False, inputs, source)
 
@@ -209,11 +221,12 @@ def _is_data_batch(value: Any) -> bool:
 
 def _read_part(source: Any, inputs: Inputs, labels_optional: bool) -> Part:
     if _is_data_batch(source):
-        data = _in_order(source.data, getattr(source, "provide_data", None), inputs.data)
-        labels = getattr(source, "label", None)
-        if is_array(labels):
+        data, labels = source.data, getattr(source, "label", None)
+        if len(data) > 1:
+            data = _in_order(data, getattr(source, "provide_data", None), inputs.data)
+        if type(labels) is not list and is_array(labels):
             labels = [labels]
-        elif labels:
+        elif labels and len(labels) > 1:
             labels = _in_order(labels, getattr(source, "provide_label", None), inputs.labels)
         part = Part(data, labels or [], int(getattr(source, "pad", None) or 0), source)
     elif isinstance(source, Mapping):
@@ -236,7 +249,7 @@ def _read_part(source: Any, inputs: Inputs, labels_optional: bool) -> Part:
 
 def _taken_apart(whole: Part, inputs: Inputs) -> list[Part]:
     """A part for each device, if JAX has sharded the first input along its batch axis."""
-    names = inputs.data + inputs.label_names(len(whole.labels))
+    names = inputs.names(len(whole.data) + len(whole.labels))
     if not (first := pieces_along(whole.data[0], inputs.axis(names[0]))):
         return []
     count, rows = len(first), first[0].shape[inputs.axis(names[0])]
@@ -257,7 +270,7 @@ def _taken_apart(whole: Part, inputs: Inputs) -> list[Part]:
 
 def _in_order(arrays: Sequence[Any], descs: Any, names: tuple[str, ...]) -> Sequence[Any]:
     """`arrays` in the order of `names`, if the batch names them so; else as they stand."""
-    if len(arrays) > 1 and descs:
+    if descs:
         by_name = dict(zip((desc[0] for desc in descs), arrays, strict=False))
         if len(by_name) == len(arrays) and by_name.keys() >= set(names):
             return [by_name.pop(name) for name in names] + list(by_name.values())

@@ -2,25 +2,113 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import accumulate, repeat
+from typing import Any
 
 import torch
 
 from ..context import Context
 from ..errors import ShapeError
 from ..ndarray.interop import as_tensor
+from ..symbol.outline import Shape
 from ..symbol.rows import with_rows
-from .normalise import Batch, Inputs, Part
+from .normalise import Batch, Inputs
 
 Tensors = dict[str, torch.Tensor]
+# Whether a batch is pre-sliced, and for each of its parts, the padding and the arrays' shapes.
+Form = tuple[bool, list[tuple[int, list[Shape]]]]
 
 
-class Shard(NamedTuple):
-    """One device's inputs by name, wherever they lie. The last `pad` of its `rows` are filler."""
+def unpack(batch: Batch) -> tuple[list[list[torch.Tensor]], Form]:
+    """The data and then the labels of each part, wherever they lie, and the form that they have."""
+    arrays, forms = [], []
+    for data, labels, pad, _ in batch.parts:
+        tensors = []
+        shapes: list[Shape] = []
+        for array in (*data, *labels):
+            tensors.append(tensor := as_tensor(array))
+            shapes.append(tensor.shape)
+        arrays.append(tensors)
+        forms.append((pad, shapes))
+    return arrays, (batch.pre_sliced, forms)
 
-    tensors: Tensors
-    rows: int
-    pad: int
+
+class Sharding:
+    """What each device gets of any batch of one `form`. Making it checks the shapes.
+
+    The last `pads` of a device's `rows` are filler.
+    """
+
+    def __init__(
+        self, form: Form, inputs: Inputs, contexts: Sequence[Context], workload: tuple[float, ...]
+    ) -> None:
+        self.form, self.inputs, self._contexts = form, inputs, contexts
+        pre_sliced, parts = form
+        if pre_sliced:
+            check_count("batches", len(parts), contexts)
+        places = [f" on {context}" for context in contexts] if pre_sliced else [""]
+        checked = [_checked(*part, inputs, at) for part, at in zip(parts, places, strict=True)]
+        self.shapes = [shapes for shapes, _ in checked]
+        self.rows = [rows for _, rows in checked]
+        self.pads = [pad for pad, _ in parts]
+        self._names = [inputs.names(len(shapes)) for _, shapes in parts]
+        self._cuts = len(parts) < len(contexts)
+        if self._cuts:
+            self._cut(workload)
+        else:
+            self._check_agreement()
+        if not any(self.rows):
+            raise ShapeError("the batch has no rows on any device")
+
+    def deal(self, arrays: Sequence[Sequence[torch.Tensor]]) -> list[Tensors]:
+        """Each device's inputs by name. Nothing is copied, and a list is never gathered."""
+        parts = list(map(dict, map(zip, self._names, arrays)))
+        return self._slices(parts[0]) if self._cuts else parts
+
+    def deal_labels(self, labels: Any, pre_sliced: bool) -> list[Tensors]:
+        """The same for the labels that were given to `update_metric`."""
+        if not pre_sliced:
+            whole = _named_labels(labels, sum(self.rows), self.inputs, None)
+            return self._slices(whole) if len(self.rows) > 1 else [whole]
+        check_count("lists of labels", len(labels), self._contexts)
+        return [
+            _named_labels(arrays, rows, self.inputs, context) if rows else {}
+            for arrays, rows, context in zip(labels, self.rows, self._contexts, strict=True)
+        ]
+
+    def _cut(self, workload: tuple[float, ...]) -> None:
+        (whole,), (total,), (pad,) = self.shapes, self.rows, self.pads
+        self.rows = list(split_rows(total, workload))
+        self.shapes = [shard_shapes(whole, self.inputs, rows) for rows in self.rows]
+        ends = zip(self.rows, accumulate(self.rows), strict=True)
+        self.pads = [min(rows, max(0, end - (total - pad))) for rows, end in ends]
+
+    def _slices(self, tensors: Tensors) -> list[Tensors]:
+        slices: list[Tensors] = [{} for _ in self.rows]
+        for name, tensor in tensors.items():
+            axis = self.inputs.axis(name)
+            pieces = tensor.split_with_sizes(self.rows, axis) if axis >= 0 else repeat(tensor)
+            for device, piece in zip(slices, pieces, strict=False):
+                device[name] = piece
+        return slices
+
+    def _check_agreement(self) -> None:
+        shards = zip(self.shapes, self.rows, self._contexts, strict=True)
+        busy = [shard for shard in shards if shard[1]]
+        for shapes, rows, context in busy[1:]:
+            first, _, first_context = busy[0]
+            if shapes.keys() != first.keys():
+                raise ShapeError(
+                    f"the batch on {context} has the inputs {list(shapes)}, "
+                    f"but {first_context} has {list(first)}"
+                )
+            for name, wanted in shard_shapes(first, self.inputs, rows).items():
+                if shapes[name] != wanted:
+                    raise ShapeError(
+                        f"input '{name}' on {context} has shape {shapes[name]}, but "
+                        f"{first_context} has {first[name]}.\nBatches in a list may differ only "
+                        f"along the batch axis ({self.inputs.axis(name)})."
+                    )
 
 
 @lru_cache(maxsize=256)
@@ -34,35 +122,9 @@ def split_rows(rows: int, workload: tuple[float, ...]) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def shard_batch(
-    batch: Batch, contexts: Sequence[Context], workload: tuple[float, ...]
-) -> list[Shard]:
-    """One shard for each device. Nothing is copied, and a list is never gathered."""
-    if batch.pre_sliced:
-        check_count("batches", len(batch.parts), contexts)
-        shards = [
-            _whole(part, batch.inputs, f" on {context}")
-            for part, context in zip(batch.parts, contexts, strict=True)
-        ]
-        _check_agreement(shards, batch.inputs, contexts)
-    else:
-        shards = _cut(_whole(batch.parts[0], batch.inputs, ""), batch.inputs, workload)
-    if not any(shard.rows for shard in shards):
-        raise ShapeError("the batch has no rows on any device")
-    return shards
-
-
-def shard_labels(
-    labels: Any, pre_sliced: bool, rows: Sequence[int], inputs: Inputs, contexts: Sequence[Context]
-) -> list[Tensors]:
-    """The labels that were given to `update_metric`, for shards of these `rows`."""
-    if not pre_sliced:
-        return _slices(_named_labels(labels, sum(rows), inputs, ""), rows, inputs)
-    check_count("lists of labels", len(labels), contexts)
-    return [
-        _named_labels(arrays, count, inputs, f" on {context}") if count else {}
-        for arrays, count, context in zip(labels, rows, contexts, strict=True)
-    ]
+def shard_shapes(shapes: Mapping[str, Shape], inputs: Inputs, rows: int) -> dict[str, Shape]:
+    """The shapes of these inputs on a device that has `rows` of their rows."""
+    return {name: with_rows(shape, inputs.axis(name), rows) for name, shape in shapes.items()}
 
 
 def check_count(things: str, count: int, contexts: Sequence[Context]) -> None:
@@ -96,70 +158,32 @@ def count_rows(shapes: Mapping[str, Sequence[int]], inputs: Inputs, place: str =
     return rows
 
 
-def _whole(part: Part, inputs: Inputs, place: str) -> Shard:
-    names = inputs.data + inputs.label_names(len(part.labels))
-    tensors = dict(zip(names, map(as_tensor, (*part.data, *part.labels)), strict=True))
-    rows = count_rows({name: tensor.shape for name, tensor in tensors.items()}, inputs, place)
-    if not 0 <= part.pad <= rows:
-        raise ShapeError(f"the batch{place} has {rows} rows, and so cannot have pad={part.pad}")
-    return Shard(tensors, rows, part.pad)
+def _checked(
+    pad: int, shapes: Sequence[Shape], inputs: Inputs, place: str
+) -> tuple[dict[str, Shape], int]:
+    """One part's shapes by name, and its rows."""
+    named = dict(zip(inputs.names(len(shapes)), map(tuple, shapes), strict=True))
+    rows = count_rows(named, inputs, place)
+    if not 0 <= pad <= rows:
+        raise ShapeError(f"the batch{place} has {rows} rows, and so cannot have pad={pad}")
+    return named, rows
 
 
-def _cut(whole: Shard, inputs: Inputs, workload: tuple[float, ...]) -> list[Shard]:
-    if len(workload) == 1:
-        return [whole]
-    counts = split_rows(whole.rows, workload)
-    shards, real = [], whole.rows - whole.pad
-    for tensors, rows in zip(_slices(whole.tensors, counts, inputs), counts, strict=True):
-        shards.append(Shard(tensors, rows, max(0, rows - real)))
-        real = max(0, real - rows)
-    return shards
-
-
-def _slices(tensors: Tensors, rows: Sequence[int], inputs: Inputs) -> list[Tensors]:
-    if len(rows) == 1:
-        return [tensors]
-    slices: list[Tensors] = [{} for _ in rows]
-    for name, tensor in tensors.items():
-        axis = inputs.axis(name)
-        pieces = tensor.split_with_sizes(rows, axis) if axis >= 0 else (tensor,) * len(rows)
-        for device, piece in zip(slices, pieces, strict=True):
-            device[name] = piece
-    return slices
-
-
-def _named_labels(arrays: Any, rows: int, inputs: Inputs, place: str) -> Tensors:
+def _named_labels(arrays: Any, rows: int, inputs: Inputs, context: Context | None) -> Tensors:
     arrays = () if arrays is None else arrays
     if not isinstance(arrays, (list, tuple)) or (arrays and isinstance(arrays[0], (list, tuple))):
         raise TypeError(
             "update_metric takes a list of label arrays, or with pre_sliced=True, "
             "one such list for each device"
         )
-    labels = dict(zip(inputs.label_names(len(arrays)), map(as_tensor, arrays), strict=True))
-    for name, label in labels.items():
-        axis = inputs.axis(name)
-        if axis >= 0 and label.shape[axis : axis + 1] != (rows,):
+    labels = {}
+    for position, name in enumerate(inputs.label_names(len(arrays))):
+        labels[name] = label = as_tensor(arrays[position])
+        shape, axis = label.shape, inputs.axis(name)
+        if axis >= len(shape) or (axis >= 0 and shape[axis] != rows):
+            place = "" if context is None else f" on {context}"
             raise ShapeError(
-                f"label '{name}'{place} has shape {tuple(label.shape)}, but the last forward pass "
+                f"label '{name}'{place} has shape {tuple(shape)}, but the last forward pass "
                 f"ran {rows} rows{place}"
             )
     return labels
-
-
-def _check_agreement(shards: Sequence[Shard], inputs: Inputs, contexts: Sequence[Context]) -> None:
-    busy = [(shard, context) for shard, context in zip(shards, contexts, strict=True) if shard.rows]
-    for shard, context in busy[1:]:
-        first, first_context = busy[0]
-        if shard.tensors.keys() != first.tensors.keys():
-            raise ShapeError(
-                f"the batch on {context} has the inputs {list(shard.tensors)}, "
-                f"but {first_context} has {list(first.tensors)}"
-            )
-        for name, tensor in shard.tensors.items():
-            expected, axis = first.tensors[name].shape, inputs.axis(name)
-            if tensor.shape != expected and tensor.shape != with_rows(expected, axis, shard.rows):
-                raise ShapeError(
-                    f"input '{name}' on {context} has shape {tuple(tensor.shape)}, but "
-                    f"{first_context} has {tuple(expected)}.\n"
-                    f"Batches in a list may differ only along the batch axis ({axis})."
-                )

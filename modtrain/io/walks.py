@@ -54,7 +54,7 @@ class Walk:
         """The next batch, which does not count as read. Raises StopIteration at the end."""
         if not self._held:
             self._before_fetch()
-            self._held.append(next(self.open()))
+            self._held.append(next(self._batches or self.open()))
         return self._held[0]
 
     def __iter__(self) -> Walk:

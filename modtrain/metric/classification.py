@@ -1,6 +1,5 @@
 """Metrics of predicted classes."""
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .base import Names, registry
-from .labels import Labels, mark_ignored, move
+from .labels import Labels, few_indices, mark_ignored, move
 from .streaming import Stats, StreamingMetric
 
 __all__ = ["F1", "MCC", "Accuracy", "TopKAccuracy"]
@@ -194,24 +193,14 @@ class MCC(_Confusion):
 
 
 def _hits_in_small_batch(values: Tensor, pred: Tensor) -> Stats | None:
-    """Hits and rows of a small, plain batch on the host; None for any other batch.
-
-    Beside a small model's step the general path's fixed cost shows, and lists have a third of it.
-    """
-    if not (pred.is_cpu and values.is_cpu and pred.ndim == 2):
+    """Hits and rows of a small, plain batch on the host; None for any other batch."""
+    shape = pred.shape
+    if len(shape) != 2 or shape[1] < 2 or not pred.is_cpu:
         return None
-    rows, classes = pred.shape
-    if not (0 < rows <= 256 and 1 < classes <= 1024 and values.shape in ((rows,), (rows, 1))):
+    truth = few_indices(values, shape[1])
+    if truth is None or len(truth) != shape[0]:
         return None
-    truth = (values if values.ndim == 1 else values[:, 0]).tolist()
-    if not _indices_below(classes).issuperset(truth):
-        return None
-    return sum(map(operator.eq, pred.argmax(1).tolist(), truth)), rows
-
-
-@functools.lru_cache(maxsize=16)
-def _indices_below(classes: int) -> frozenset[int]:
-    return frozenset(range(classes))
+    return sum(map(operator.eq, pred.argmax(1).tolist(), truth)), len(truth)
 
 
 def _hardened(labels: Labels, pred: Tensor, axis: int) -> Labels:

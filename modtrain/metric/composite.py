@@ -7,7 +7,7 @@ from .._optional import is_mxnet
 from ..ndarray.interop import to_mxnet
 from .base import EvalMetric, Names, as_list, as_pairs, overrides, registry
 from .custom import CustomMetric
-from .labels import ignored_by_model
+from .labels import about_model
 from .streaming import StreamingMetric
 
 __all__ = ["CompositeEvalMetric", "alias", "create", "register"]
@@ -52,9 +52,9 @@ class CompositeEvalMetric(EvalMetric):
 
     def update_dict(self, labels: Mapping[str, Any], preds: Mapping[str, Any]) -> None:
         labels, preds = self._narrow(labels, preds)
-        ignored = ignored_by_model.get()
+        about = about_model.get()
         streaming = [metric for metric in self.metrics if is_streaming(metric)]
-        for metric, reading in [(m, m._read_dicts(labels, preds, ignored)) for m in streaming]:
+        for metric, reading in [(m, m._read_dicts(labels, preds, *about)) for m in streaming]:
             metric._commit(reading)
         for metric in self.metrics:
             if not is_streaming(metric):

@@ -1,5 +1,6 @@
 """Matching labels to predictions, and checking class indices without waiting for a GPU."""
 
+import functools
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -14,10 +15,9 @@ __all__: list[str] = []
 # The label values that a model ignores: in all its labels, or by the label's name.
 Ignored = Collection[float] | Mapping[str, Collection[float]]
 
-# What the model ignores, for built-in metrics that are reached through a script's own `update`.
-ignored_by_model: ContextVar[Ignored] = ContextVar("ignored_by_model", default=())
-# Whether the outputs are logits, and not probabilities.
-outputs_are_logits: ContextVar[bool] = ContextVar("outputs_are_logits", default=False)
+# What the model ignores, and whether its outputs are logits and not probabilities: for built-in
+# metrics that are reached through a script's own `update`.
+about_model: ContextVar[tuple[Ignored, bool]] = ContextVar("about_model", default=((), False))
 
 
 class Labels(NamedTuple):
@@ -120,6 +120,24 @@ def _check_range(low: float, high: float, classes: int, place: str, lowest: int)
         f"index lies in 0 to {classes - 1}. Check the number of classes and that labels start "
         "at 0; a label to be ignored is -1 or the ignore_label."
     )
+
+
+def few_indices(values: Tensor, classes: int) -> list[float] | None:
+    """A few class indices on the host as a list, if all are in range; else None.
+
+    Beside a small model's step the fixed cost of a kernel shows, and a list has a fraction of it.
+    """
+    shape = values.shape
+    is_column = len(shape) == 1 or shape[1:] == (1,)
+    if not (is_column and 0 < shape[0] <= 256 and classes <= 1024 and values.is_cpu):
+        return None
+    indices = (values if len(shape) == 1 else values[:, 0]).tolist()
+    return indices if _indices_below(classes).issuperset(indices) else None
+
+
+@functools.lru_cache(maxsize=16)
+def _indices_below(classes: int) -> frozenset[int]:
+    return frozenset(range(classes))
 
 
 def ignored_in(name: str | int, ignored: Ignored) -> Collection[float]:

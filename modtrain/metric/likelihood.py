@@ -145,15 +145,19 @@ class Loss(StreamingMetric):
         super().__init__(name, output_names, label_names)
 
     def _read_dicts(
-        self, labels: Mapping[str, Any], outputs: Mapping[str, Any], ignored: Ignored
+        self, labels: Mapping[str, Any], outputs: Mapping[str, Any], ignored: Ignored, logits: bool
     ) -> list[Reading]:
         if isinstance(outputs, Scored) and self.output_names is None:
             loss, weight = outputs.loss, outputs.weight
             return [((0, loss.device), (loss.double() * weight, weight))]
-        return super()._read_dicts(labels, outputs, ignored)
+        return super()._read_dicts(labels, outputs, ignored, logits)
 
     def _read(
-        self, labels: Sequence[tuple[Any, Any]], preds: Sequence[Any], ignored: Ignored
+        self,
+        labels: Sequence[tuple[Any, Any]],
+        preds: Sequence[Any],
+        ignored: Ignored,
+        logits: bool,
     ) -> list[Reading]:
         losses = map(as_tensor, preds)
         return [((0, x.device), (x.sum(dtype=torch.float64), x.numel())) for x in losses]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..ndarray import NDArray
 from .base import overrides
 from .composite import CompositeEvalMetric, create, is_streaming, update_any
-from .labels import Ignored, ignored_by_model, outputs_are_logits
+from .labels import Ignored, about_model
 from .streaming import Reading, StreamingMetric
 
 __all__: list[str] = []
@@ -38,23 +38,15 @@ def update_from_shards(
     in all its labels or as a dict by label name. With `logits`, built-in metrics that need
     probabilities take the softmax themselves.
     """
-    token = outputs_are_logits.set(logits)
-    try:
-        _update(metric, labels, outputs, merged, ignored)
-    finally:
-        outputs_are_logits.reset(token)
-
-
-def _update(metric: Any, labels: Shards, outputs: Shards, merged: Merged, ignored: Ignored) -> None:
     if is_streaming(metric):
-        metric._commit(_read(metric, labels, outputs, ignored))
+        metric._commit(_read(metric, labels, outputs, ignored, logits))
         return
 
     # Built-in metrics all measure before any counts, so a bad label changes none of them.
     measured, others = [], []
     for leaf, parents in _leaves(metric, ()):
         if is_streaming(leaf):
-            measured.append((leaf, _read(leaf, labels, outputs, ignored, parents)))
+            measured.append((leaf, _read(leaf, labels, outputs, ignored, logits, parents)))
         else:
             others.append((leaf, parents))
     for leaf, readings in measured:
@@ -62,12 +54,12 @@ def _update(metric: Any, labels: Shards, outputs: Shards, merged: Merged, ignore
 
     if others:
         whole = merged()
-        token = ignored_by_model.set(ignored)
+        token = about_model.set((ignored, logits))
         try:
             for leaf, parents in others:
                 update_any(leaf, *_seen_through(parents, *whole))
         finally:
-            ignored_by_model.reset(token)
+            about_model.reset(token)
 
 
 def _read(
@@ -75,12 +67,16 @@ def _read(
     labels: Shards,
     outputs: Shards,
     ignored: Ignored,
+    logits: bool,
     parents: Sequence[CompositeEvalMetric] = (),
 ) -> list[Reading]:
     readings = []
-    for shard in zip(labels, outputs, strict=True):
-        if shard[1]:  # A device that sat the step out may have no outputs at all.
-            readings += metric._read_dicts(*_seen_through(parents, *shard), ignored)
+    for device, found in enumerate(outputs):
+        if found:  # A device that sat the step out may have no outputs at all.
+            given = labels[device]
+            if parents:
+                given, found = _seen_through(parents, given, found)
+            readings += metric._read_dicts(given, found, ignored, logits)
     return readings
 
 

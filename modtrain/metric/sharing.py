@@ -7,7 +7,7 @@ Nobody knows how to merge a user's metric, so every process gives it every proce
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from itertools import zip_longest
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
 from .base import EvalMetric, as_list, overrides
 from .composite import CompositeEvalMetric, is_mxnet_metric, is_streaming, update_any
-from .labels import ignored_by_model, outputs_are_logits
+from .labels import about_model
 from .state import Tallies, merged, set_tallies, tallies
 from .streaming import StreamingMetric
 
@@ -80,9 +80,8 @@ class SharedMetric:
 
 
 Arrays = dict[Any, torch.Tensor]
-# Whether it was `update_dict`, the labels, the outputs, and the values of `_ABOUT_THE_MODEL`.
+# Whether it was `update_dict`, the labels, the outputs, and the value of `about_model`.
 Call = tuple[bool, Arrays, Arrays, Any]
-_ABOUT_THE_MODEL: tuple[ContextVar[Any], ...] = (ignored_by_model, outputs_are_logits)
 
 
 class _Relay(EvalMetric):
@@ -108,9 +107,8 @@ class _Relay(EvalMetric):
             for call in _joined([call for call in alike if call]):
                 copy_context().run(self._make, *call)
 
-    def _make(self, by_name: bool, labels: Arrays, preds: Arrays, about: Sequence[Any]) -> None:
-        for variable, value in zip(_ABOUT_THE_MODEL, about, strict=True):
-            variable.set(value)
+    def _make(self, by_name: bool, labels: Arrays, preds: Arrays, about: Any) -> None:
+        about_model.set(about)
         sides = [{key: NDArray(tensor) for key, tensor in side.items()} for side in (labels, preds)]
         if by_name:
             update_any(self._metric, *sides)
@@ -123,7 +121,7 @@ class _Relay(EvalMetric):
             {key: as_tensor(array).to("cpu", copy=True) for key, array in side.items()}
             for side in sides
         )
-        self._calls.append((by_name, labels, preds, [each.get() for each in _ABOUT_THE_MODEL]))
+        self._calls.append((by_name, labels, preds, about_model.get()))
 
 
 def _joined(calls: list[Call]) -> list[Call]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..errors import LabelError, ShapeError
 from ..ndarray.interop import as_tensor
 from .base import EvalMetric, Names, as_list, overrides
-from .labels import Ignored, Labels, RangeCheck, ignored_by_model, ignored_in, outputs_are_logits
+from .labels import Ignored, Labels, RangeCheck, about_model, ignored_in
 
 __all__: list[str] = []
 
@@ -79,7 +79,7 @@ class StreamingMetric(EvalMetric):
         if overrides(self, "update"):
             super().update_dict(label, pred)
         else:
-            self._commit(self._read_dicts(label, pred, ignored_by_model.get()))
+            self._commit(self._read_dicts(label, pred, *about_model.get()))
 
     def reset(self) -> None:
         self._start_over()
@@ -91,19 +91,26 @@ class StreamingMetric(EvalMetric):
         self._cleared = (0.0, 0)
 
     def _read_lists(self, labels: Any, preds: Any) -> list[Reading]:
-        return self._read(list(enumerate(as_list(labels))), as_list(preds), ignored_by_model.get())
+        return self._read(list(enumerate(as_list(labels))), as_list(preds), *about_model.get())
 
     def _read_dicts(
-        self, labels: Mapping[str, Any], outputs: Mapping[str, Any], ignored: Ignored
+        self, labels: Mapping[str, Any], outputs: Mapping[str, Any], ignored: Ignored, logits: bool
     ) -> list[Reading]:
-        preds = [pred for _, pred in self._pick(outputs, self.output_names, "output")]
-        picked = self._pick(labels, self.label_names, "label")
-        if outputs_are_logits.get() and picked and self.output_names is None:
+        picked, preds = [*labels.items()], [*outputs.values()]
+        if self.output_names is not None:
+            preds = [pred for _, pred in self._pick(outputs, self.output_names, "output")]
+        if self.label_names is not None:
+            picked = self._pick(labels, self.label_names, "label")
+        if logits and picked and self.output_names is None:
             del preds[len(picked) :]  # A network's further outputs are its features, say.
-        return self._read(picked, preds, ignored)
+        return self._read(picked, preds, ignored, logits)
 
     def _read(
-        self, labels: Sequence[tuple[Any, Any]], preds: Sequence[Any], ignored: Ignored
+        self,
+        labels: Sequence[tuple[Any, Any]],
+        preds: Sequence[Any],
+        ignored: Ignored,
+        logits: bool,
     ) -> list[Reading]:
         """Measure one shard and count nothing yet, so that an error leaves the metric as it was."""
         if len(labels) != len(preds):
@@ -112,12 +119,12 @@ class StreamingMetric(EvalMetric):
                 f"label(s) and {len(preds)} output(s). Its output_names and label_names can pick "
                 "those that belong together."
             )
-        readings, of_logits = [], outputs_are_logits.get()
+        readings = []
         for number, (name, label) in enumerate(labels):
             values, pred = as_tensor(label), as_tensor(preds[number])
             if values.numel() or pred.numel():
                 skipped = ignored_in(name, ignored) if ignored else ()
-                stats = self._measure(Labels(values, name, self.name, skipped, of_logits), pred)
+                stats = self._measure(Labels(values, name, self.name, skipped, logits), pred)
                 readings.append(((number if self._per_output else 0, pred.device), stats))
         return readings
 

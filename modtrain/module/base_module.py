@@ -208,7 +208,7 @@ class BaseModule:
         refuse(sparse_row_id_fn=sparse_row_id_fn)
         self._require("predict", params=True)
         source = one_pass(eval_data, reset=reset, limit=num_batch)
-        for nbatch, batch in enumerate(self._batches(source, labels_optional=True)):
+        for nbatch, (batch, _) in enumerate(self._batches(source, labels_optional=True)):
             self.forward(batch.source, is_train=False)
             yield self._drop_padded_rows(self.get_outputs()), nbatch, batch.source
 
@@ -391,6 +391,10 @@ class BaseModule:
         """The `Module`s that hold the parameters and the optimizers."""
         return []
 
+    def _even_out(self) -> None:
+        """End an epoch as MXNet does, with the same values on every device."""
+        self.set_params(*self.get_params())
+
     def _progress(self) -> Any:
         """What a resumed run needs, in plain values, beyond that which the parts hold."""
 
@@ -411,14 +415,14 @@ class BaseModule:
     def _output_axis(self, output: int) -> int:
         return 0
 
-    def _batches(self, source: Any, *, labels_optional: bool) -> Iterator[Batch]:
-        """The batches of `source` that hold any sample, as they are to run."""
+    def _batches(self, source: Any, *, labels_optional: bool) -> Iterator[tuple[Batch, int]]:
+        """The batches of `source` that hold any samples, as they are to run, and how many."""
         for item in source:
             batch = self._read(item, labels_optional=labels_optional)
-            if batch.samples():
+            if samples := batch.samples():
                 batch = self._rows_to_run(batch)
                 self.prepare(batch.source)
-                yield batch
+                yield batch, samples
 
     def _may_assign(self, action: str, force: bool) -> bool:
         if self.params_initialized and not force:

@@ -11,7 +11,9 @@ from ..engine.plan import Plan
 from ..engine.replica import Replica, lay_out
 from ..errors import ParameterError, ShapeError
 from ..io.normalise import Inputs
+from ..io.shards import Form, Sharding
 from ..symbol.outline import Shape
+from .spread import Spread
 
 SHAPES_PER_DEVICE = 8
 """How many bound shapes a device keeps. The least recently used goes first."""
@@ -29,6 +31,7 @@ class Binder:
         self,
         engine: Engine,
         contexts: Sequence[Context],
+        workload: tuple[float, ...],
         inputs: Inputs,
         usual: Sequence[Shapes],
         param_names: Sequence[str],
@@ -38,12 +41,13 @@ class Binder:
         state_names: Sequence[str] = (),
     ) -> None:
         self._engine = engine
-        self._inputs = inputs
+        self._contexts, self._workload, self._inputs = contexts, workload, inputs
         self._state_names = tuple(state_names)
         self.usual = usual
         self._grad_req = grad_req
         self._input_names = [name for name in engine.arg_names if name not in param_names]
         self._cache: list[OrderedDict[Any, Executor]] = [OrderedDict() for _ in contexts]
+        self._latest: Spread | None = None
 
         devices = [engine.device(context) for context in contexts]
         plan = self._plan(usual[0], contexts[0])
@@ -58,8 +62,22 @@ class Binder:
             ]
         self.replicas = replicas
 
+    def spread(self, form: Form) -> Spread:
+        """Where batches of this form run. One like the last needs no checks and no decisions."""
+        if self._latest is None or form != self._latest.sharding.form:
+            sharding = Sharding(form, self._inputs, self._contexts, self._workload)
+            busy = {
+                device: self.executor(device, sharding.shapes[device])
+                for device, rows in enumerate(sharding.rows)
+                if rows
+            }
+            labels = [name for name in self._input_names if name not in self._state_names]
+            self._latest = Spread(sharding, busy, labels)
+        return self._latest
+
     def executor(self, device: int, shapes: Shapes) -> Executor:
         """The executor for inputs of these shapes on the device at position `device`."""
+        self._latest = None  # Its executors may no longer be the most recently used.
         cache, key = self._cache[device], tuple(shapes.items())
         if (executor := cache.get(key)) is not None:
             cache.move_to_end(key)

@@ -19,7 +19,7 @@ from ..engine.transfer import to_device
 from ..errors import CallOrderError, LabelError, ShapeError
 from ..io import DataDesc
 from ..io.normalise import Inputs, as_descs, is_array, read_batch
-from ..io.shards import Shard, count_rows, shard_batch, shard_labels, split_rows
+from ..io.shards import count_rows, shard_shapes, split_rows, unpack
 from ..ndarray.interop import as_tensor
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, with_rows
@@ -110,10 +110,7 @@ class DataParallelExecutorGroup:
         if empty := [name for name, shape in shapes.items() if min(shape, default=0) < 1]:
             raise ShapeError(f"cannot bind input '{empty[0]}' to the shape {shapes[empty[0]]}")
         rows = split_rows(count_rows(shapes, inputs), self.workload)
-        usual = [
-            {name: with_rows(shape, inputs.axis(name), count) for name, shape in shapes.items()}
-            for count in (count or max(rows) for count in rows)
-        ]
+        usual = [shard_shapes(shapes, inputs, count or max(rows)) for count in rows]
         # The same shapes keep their executors, which may have been compiled by now.
         unchanged = reshape and (inputs, usual) == (self.inputs, self._binder.usual)
         binder = (
@@ -122,6 +119,7 @@ class DataParallelExecutorGroup:
             else Binder(
                 self.engine,
                 self.contexts,
+                self.workload,
                 inputs,
                 usual,
                 self.param_names,
@@ -139,11 +137,8 @@ class DataParallelExecutorGroup:
         self.row_flow = self.execs[0].plan.rows
         self._binder = binder
         self._bound = data, labels
-        self._shapes: Mapping[str, Sequence[int]] = shapes
-        busy = {device: self.execs[device] for device, count in enumerate(rows) if count}
-        self.spread = Spread([Shard({}, count, 0) for count in rows], busy)
+        self.spread = binder.spread((False, [(0, [desc.shape for desc in (*data, *labels)])]))
         self._last_pass: str | None = None
-        self._missing_labels: list[str] = []
         self._has_input_grads = False
 
     def reshape(self, data_shapes: Sequence[Any], label_shapes: Sequence[Any] | None) -> None:
@@ -155,37 +150,30 @@ class DataParallelExecutorGroup:
         is_train = self.for_training if is_train is None else bool(is_train)
         needs_labels = is_train and bool(self._graph_labels)
         batch = read_batch(data_batch, self.inputs, labels_optional=not needs_labels)
-        shards = shard_batch(batch, self.contexts, self.workload)
-        busy = {
-            device: self._binder.executor(device, {n: t.shape for n, t in shard.tensors.items()})
-            for device, shard in enumerate(shards)
-            if shard.rows
-        }
-        given = shards[next(iter(busy))].tensors
-        missing = [name for name in self._graph_labels if name not in given]
+        arrays, form = unpack(batch)
+        engine, spread = self.engine, self._binder.spread(form)
+        shards = spread.sharding.deal(arrays)
         if is_train:
-            if missing and (self._bound[1] or self.engine.averages_loss):
-                raise _no_labels(missing)
-            for device, executor in busy.items():
-                tensors = shards[device].tensors
-                self._label_check.check(executor.plan.class_labels, tensors, self.contexts[device])
+            if spread.missing_labels and (self._bound[1] or engine.averages_loss):
+                raise _no_labels(spread.missing_labels)
+            for device, executor in spread.busy.items():
+                classes = executor.plan.class_labels
+                self._label_check.check(classes, shards[device], self.contexts[device])
 
-        self.engine.wait()
+        engine.wait()
         if is_train and len(self.replicas) == 1:
-            for name in self.engine.unit_params:
+            for name in engine.unit_params:
                 self.replicas[0].params[name].fill_(1)
-        for device, executor in busy.items():
+        for device, executor in spread.busy.items():
             if executor is not self.execs[device]:
                 self.execs[device].rest()
                 self.execs[device] = executor
-            executor.load(shards[device].tensors)
+            executor.load(shards[device])
             for watch in self.watches:
                 watch.before_forward(device, executor, is_train)
             executor.forward(is_train)
-        self.engine.wait()
-        self.spread = Spread(shards, busy)
-        self._shapes = {name: tensor.shape for name, tensor in given.items()}
-        self._missing_labels = missing
+        engine.wait()
+        self.spread = spread
         self._last_pass = "train" if is_train else "predict"
 
     def backward(self, out_grads: Any = None) -> None:
@@ -194,18 +182,19 @@ class DataParallelExecutorGroup:
             raise CallOrderError("backward() needs a module bound with for_training=True")
         if self._last_pass != "train":
             raise CallOrderError("call forward(batch, is_train=True) before backward()")
-        if self._missing_labels:
-            raise _no_labels(self._missing_labels)
-        shares = self._split_out_grads(out_grads)
-        if terms := [executor.term for executor in self.spread.busy.values() if executor.term]:
+        engine, busy = self.engine, self.spread.busy
+        if self.spread.missing_labels:
+            raise _no_labels(self.spread.missing_labels)
+        shares = {} if out_grads is None else self._split_out_grads(out_grads)
+        if engine.averages_loss and (terms := [e.term for e in busy.values() if e.term]):
             self.replicas[0].loss_weight = share_out(terms)
-        self.engine.wait()
+        engine.wait()
         for device, executor in enumerate(self.execs):
-            if device in shares:
-                executor.backward(shares[device])
+            if device in busy:
+                executor.backward(shares.get(device, []))
             else:
                 executor.skip_backward()
-        self.engine.wait()
+        engine.wait()
         self.replicas[0].has_gradients = self._has_input_grads = True
 
     def sit_out(self) -> None:
@@ -240,20 +229,26 @@ class DataParallelExecutorGroup:
 
     def summed_gradients(self) -> torch.Tensor:
         """The flat sum of all devices' gradients, on the first device."""
-        if not any(replica.has_gradients for replica in self.replicas):
+        first, *others = self.replicas
+        if not (first.has_gradients or any(other.has_gradients for other in others)):
             raise CallOrderError("call forward() and backward() before update()")
         self.engine.wait()
+        if not others:
+            return first.grads.flat
         return self._collective.sum([replica.grads.flat for replica in self.replicas])
 
     def broadcast_params(self) -> None:
         """Give every device the first one's parameters."""
-        self._collective.broadcast([replica.params.flat for replica in self.replicas])
+        if len(self.replicas) > 1:
+            self._collective.broadcast([replica.params.flat for replica in self.replicas])
 
     def get_outputs(
         self, merge_multi_context: bool = True, begin: int = 0, end: int | None = None
     ) -> list[Any]:
         """Copies of the outputs: joined along their batch axes, or for each, one a device."""
-        results = zip(*(executor.results for executor in self._finished()), strict=True)
+        results = zip(
+            *(executor.results for executor in self._finished().busy.values()), strict=True
+        )
         outputs = list(zip(results, self.spread.plan.rows.outputs, strict=True))[begin:end]
         return [self._hand_out(tensors, axis, merge_multi_context) for tensors, axis in outputs]
 
@@ -263,7 +258,7 @@ class DataParallelExecutorGroup:
             raise CallOrderError("input gradients need a module bound with inputs_need_grad=True")
         if not self._has_input_grads:
             raise CallOrderError("call forward() and backward() before get_input_grads()")
-        executors = self._finished()
+        executors = self._finished().busy.values()
         gradients: list[Any] = []
         for name in self.data_names:
             if self.grad_req[name] == "null":
@@ -282,11 +277,16 @@ class DataParallelExecutorGroup:
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         """Add the last forward pass to `eval_metric`, leaving padded rows out."""
-        self._finished()
-        by_device = shard_labels(labels, pre_sliced, self.spread.rows, self.inputs, self.contexts)
+        spread = self._finished()
+        by_device = spread.sharding.deal_labels(labels, pre_sliced)
         # A training pass has checked its labels already.
         check = None if self._last_pass == "train" else self._label_check
-        feed_metric(eval_metric, self.spread, by_device, self.inputs, check)
+        feed_metric(eval_metric, spread, by_device, check)
+
+    def settle(self) -> None:
+        """Wait for the passes so far, and raise for any label that a GPU has found out of range."""
+        self.engine.wait()
+        self._label_check.settle()
 
     def get_params(self, arg_params: Mapping[str, Any], aux_params: Mapping[str, Any]) -> None:
         """Copy the parameters into the given arrays. Auxiliary states are averaged over devices."""
@@ -296,8 +296,7 @@ class DataParallelExecutorGroup:
 
     def read_params(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Copies of the parameters and the averaged auxiliary states, on the host."""
-        self.engine.wait()
-        self._label_check.settle()
+        self.settle()
         return parameters.read(self.replicas, self.param_names, self.aux_names)
 
     def set_params(
@@ -391,7 +390,7 @@ class DataParallelExecutorGroup:
             DataDesc(
                 desc.name,
                 with_rows(
-                    self._shapes.get(desc.name, desc.shape), self.inputs.axis(desc.name), rows
+                    self.spread.shapes.get(desc.name, desc.shape), self.inputs.axis(desc.name), rows
                 ),
                 desc.dtype,
                 desc.layout,
@@ -399,11 +398,11 @@ class DataParallelExecutorGroup:
             for desc in descs
         ]
 
-    def _finished(self) -> list[Executor]:
-        """The executors of the last forward pass."""
+    def _finished(self) -> Spread:
+        """Where the last forward pass ran."""
         if self._last_pass is None:
             raise CallOrderError("there are no outputs yet: call forward() first")
-        return list(self.spread.busy.values())
+        return self.spread
 
     def _hand_out(self, tensors: Sequence[torch.Tensor], axis: RowAxis | None, merge: bool) -> Any:
         if merge:

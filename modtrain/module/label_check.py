@@ -6,6 +6,7 @@ import torch
 
 from ..context import Context
 from ..errors import LabelError
+from ..metric.labels import few_indices
 from ..symbol.labels import ClassLabel
 
 
@@ -19,7 +20,8 @@ class LabelCheck:
         self, expected: Sequence[ClassLabel], tensors: Mapping[str, torch.Tensor], context: Context
     ) -> None:
         for label in expected:
-            if (tensor := tensors.get(label.name)) is None:
+            tensor = tensors.get(label.name)
+            if tensor is None or few_indices(tensor, label.classes):
                 continue
             least, greatest = label.extremes(tensor)
             if tensor.is_cpu:

@@ -35,6 +35,8 @@ from .optimizing import Optimizing, Options
 __all__ = ["Module"]
 
 _HOST = cpu()
+# The calls that can afford a close look at whether the user has edited a network.
+_LOOKS = ("score", "predict", "get_params")
 
 
 class Module(OldNames, BaseModule):
@@ -97,6 +99,7 @@ class Module(OldNames, BaseModule):
                 self._fixed_param_names, self._engine.arg_names, "fixed_param_names"
             )
         self._symbol = self._engine.graph
+        self._network = self._engine if isinstance(self._engine, NetworkEngine) else None
         self._names = InputNames(self._engine.arg_names, data_names, label_names, state_names)
 
         self._exec_group: DataParallelExecutorGroup = None  # type: ignore[assignment]
@@ -300,10 +303,10 @@ class Module(OldNames, BaseModule):
 
     def get_variables(self) -> Any:
         """`get_params` of a Flax model as its own tree: Linen's variables, or an `nnx.State`."""
-        if not isinstance(self._engine, NetworkEngine):
+        if self._network is None:
             raise TypeError("get_variables() is for Flax models; a symbol has get_params()")
         self._require("get_params", params=True)
-        return self._engine.variables(*self._exec_group.read_params())
+        return self._network.variables(*self._exec_group.read_params())
 
     def init_optimizer(
         self,
@@ -386,8 +389,8 @@ class Module(OldNames, BaseModule):
             raise CallOrderError("update() would be undone at the end of `with module.averaged()`")
         with self._engine.stepping():
             self._optimizing.step(self._exec_group)
-        if self._symbol is None and isinstance(self._engine, NetworkEngine):
-            self._engine.is_behind = True
+        if self._network is not None:
+            self._network.is_behind = True
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
         """Copies of the last outputs: merged, or for each output a list of one a device."""
@@ -506,23 +509,22 @@ class Module(OldNames, BaseModule):
             self._unbound_params[1] = values
 
     def _require(self, action: str, *, params: bool = False, optimizer: bool = False) -> None:
-        engine = self._engine
-        if self._symbol is None and self.binded and isinstance(engine, NetworkEngine):
+        if self._network is not None and self.binded:
             # A network has had its own weights since `bind`, and may have been given others since.
             self.params_initialized |= params
-            looks = action in ("score", "predict", "get_params")
-            if (looks or (action == "forward" and engine.is_written())) and not self._is_averaged:
+            looks = self._network.is_written() if action == "forward" else action in _LOOKS
+            if looks and not self._is_averaged:
                 networks.take_from_model(self._exec_group, only_edits=True)
-        super()._require(action, params=params, optimizer=optimizer)
+        if not (self.binded and self.params_initialized and self.optimizer_initialized):
+            super()._require(action, params=params, optimizer=optimizer)
 
     def _prepare_network(self, data_shapes: Any, label_shapes: Any) -> None:
-        if isinstance(engine := self._engine, NetworkEngine):
+        if (engine := self._network) is not None:
             self._names = networks.prepare(engine, self._names, data_shapes, label_shapes)
             arguments.check_names(self._fixed_param_names, engine.arg_names, "fixed_param_names")
 
     def _fixed(self) -> list[str]:
-        frozen = self._engine.frozen() if isinstance(self._engine, NetworkEngine) else []
-        return self._fixed_param_names + frozen
+        return self._fixed_param_names + (self._network.frozen() if self._network else [])
 
     def _publish(self, values: Sequence[Any] = ()) -> None:
         if not self._is_averaged:
@@ -558,13 +560,23 @@ class Module(OldNames, BaseModule):
     def _parts(self) -> list[Module]:
         return [self]
 
+    def _even_out(self) -> None:
+        if any(getattr(getattr(self, f.__name__), "__func__", None) is not f for f in _ROUND_TRIP):
+            super()._even_out()
+            return
+        # Nobody can tell that the weights do not pass through the host.
+        self._require("get_params", params=True)
+        self._exec_group.settle()
+        self._exec_group.broadcast_params()
+        self._publish()
+
     def _rows_to_run(self, batch: Batch) -> Batch:
         group = self._exec_group
         if group.row_flow.obstacle is None:
             return batch.without_padding()
         if group.row_flow.fixed_size:
             batch = batch.filled(group.bound_rows)
-        if any(part.pad for part in batch.parts) and not self._has_warned_of_padding:
+        if batch.is_padded and not self._has_warned_of_padding:
             self._has_warned_of_padding = True
             warnings.warn(group.row_flow.explain(self.output_names), ModtrainWarning, stacklevel=4)
         return batch
@@ -579,3 +591,6 @@ class Module(OldNames, BaseModule):
     def _output_axis(self, output: int) -> int:
         axes = self._exec_group.spread.plan.rows.outputs
         return axis.axis if output < len(axes) and (axis := axes[output]) else 0
+
+
+_ROUND_TRIP = (Module.get_params, Module.set_params, Module.init_params)

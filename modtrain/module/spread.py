@@ -1,4 +1,4 @@
-"""How one batch lies across the devices, and how results come back together."""
+"""How a batch lies across the devices, and how results come back together."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,19 +7,29 @@ import torch
 
 from ..engine.base import Executor
 from ..errors import ShapeError
-from ..io.shards import Shard
+from ..io.shards import Sharding
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, with_rows
 
 
 class Spread:
-    """The rows of each device in one step, and the executors of those that have any."""
+    """The `sharding` of batches of one form, and the executors of the devices that get any rows.
 
-    def __init__(self, shards: Sequence[Shard], busy: dict[int, Executor]) -> None:
-        self.rows = [shard.rows for shard in shards]
-        self.pads = [shard.pad for shard in shards]
-        self.busy = busy
-        self.plan = next(iter(busy.values())).plan
+    `missing_labels` are the model's labels that such a batch lacks.
+    """
+
+    def __init__(
+        self, sharding: Sharding, busy: dict[int, Executor], label_names: Sequence[str]
+    ) -> None:
+        self.sharding, self.busy = sharding, busy
+        self.rows, self.pads = sharding.rows, sharding.pads
+        device, executor = next(iter(busy.items()))
+        self.engine, self.plan = executor.engine, executor.plan
+        self.shapes = sharding.shapes[device]
+        self.missing_labels = [name for name in label_names if name not in self.shapes]
+        classes = self.plan.class_labels
+        self.ignored = {c.name: [c.ignored] for c in classes if c.ignored is not None}
+        """The label values that the model ignores, by name."""
 
     def merge(self, tensors: Sequence[torch.Tensor], axis: RowAxis | None) -> torch.Tensor:
         """A new tensor from one of each busy device. Without a row axis, they are stacked up."""

@@ -310,7 +310,11 @@ def as_tensor(array: Any) -> Tensor:
     Takes our arrays, NumPy's, torch's, MXNet's, DALI's, and anything that speaks DLPack or
     `__array__`. The type of the elements is kept.
     """
-    return array._tensor if isinstance(array, NDArray) else foreign_tensor(array)
+    if isinstance(array, NDArray):
+        return array._tensor
+    if isinstance(array, Tensor):
+        return array.detach() if array.requires_grad else array
+    return foreign_tensor(array)
 
 
 def apply_operator(

@@ -10,9 +10,7 @@ from .sharded import gathered, is_sharded
 
 
 def foreign_tensor(array: Any) -> torch.Tensor:
-    """Any array but one of ours as a tensor, on the same memory wherever that is safe."""
-    if isinstance(array, torch.Tensor):
-        return array.detach() if array.requires_grad else array
+    """Any array but ours and torch's as a tensor, on the same memory wherever that is safe."""
     if isinstance(array, np.ndarray):
         return _from_numpy(array)
     if is_mxnet(array, "ndarray.NDArray"):

@@ -138,6 +138,11 @@ def test_writing_into_a_batch_changes_neither_the_source_nor_the_next_epoch(wrap
     assert rows(batches) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
 
 
+def test_an_array_with_gaps_gives_its_own_rows():
+    source = mx.nd.NDArray(torch.arange(12.0)[::2])
+    assert rows(NDArrayIter(source, batch_size=4)) == [[0, 2, 4, 6], [8, 10, 0, 2]]
+
+
 def test_a_time_major_layout_is_cut_along_its_second_axis():
     data = np.arange(12).reshape(3, 4)
     batches = NDArrayIter(data, np.arange(4), 2, layout="TN")

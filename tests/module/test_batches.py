@@ -199,6 +199,35 @@ def test_bound_shapes_are_cached_up_to_a_limit(engine):
     assert executor_for(2) is not second
 
 
+def test_a_batch_that_is_changed_in_place_is_read_afresh():
+    module, reused = ready(mlp(), (10, 6), devices=2), batch(DATA, LABEL)
+    values = weights(module)
+
+    def assert_counts(data, label, real):
+        module.forward(reused, is_train=True)
+        truth = mlp_by_hand(values, data)
+        np.testing.assert_allclose(module.get_outputs()[0].asnumpy(), truth, atol=1e-6)
+        module.update_metric(metric := mx.metric.Accuracy(), reused.label)
+        assert (metric.sum_metric, metric.num_inst) == (
+            sum((truth.argmax(1) == label)[:real]),
+            real,
+        )
+
+    assert_counts(DATA, LABEL, 10)
+    reused.data[0][:] = -DATA
+    assert_counts(-DATA, LABEL, 10)
+    reused.pad = 6
+    assert_counts(-DATA, LABEL, 4)
+    reused.data[0], reused.label[0] = DATA[:7], LABEL[:7].copy()
+    assert_counts(DATA[:7], LABEL[:7], 1)
+    reused.label[0][0] = CLASSES
+    with pytest.raises(LabelError, match=f"holds the label {CLASSES}"):
+        module.forward(reused, is_train=True)
+    reused.label = None
+    with pytest.raises(LabelError, match="training needs the labels"):
+        module.forward(reused, is_train=True)
+
+
 def test_a_batch_that_names_its_arrays_may_give_them_in_any_order(engine):
     symbol = mx.sym.Variable("a") - mx.sym.Variable("b")
     module = mx.mod.Module(symbol, ["a", "b"], None, engine=engine)

@@ -183,6 +183,26 @@ def test_overrides_get_the_iterators_kind_of_batch_without_its_padding():
     assert (single.pad, len(single.data[0])) == (3, 10)
 
 
+@pytest.mark.parametrize("method", ["get_params", "set_params", "init_params"])
+def test_an_override_sees_the_parameters_pass_at_the_end_of_each_epoch(method):
+    module, calls = ready(mlp(), (10, 6)), []
+    own = getattr(module, method)
+    setattr(module, method, lambda *args, **kwargs: calls.append(method) or own(*args, **kwargs))
+    module.fit([batch(DATA, LABEL)], num_epoch=2)
+    assert len(calls) == 2
+
+
+def test_an_epoch_ends_with_the_first_devices_parameters_on_all():
+    module = ready(mlp(), (10, 6), devices=2)
+    first, second = module._exec_group.param_arrays[0]
+
+    def overwrite(_):
+        first[:] = 3
+
+    module.fit([batch(DATA, LABEL)], num_epoch=1, batch_end_callback=overwrite)
+    assert (second.asnumpy() == 3).all()
+
+
 def test_the_loops_serve_a_module_that_only_wraps_another():
     class Wrapper(mx.mod.BaseModule):
         def __init__(self, inner):
