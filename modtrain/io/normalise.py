@@ -196,17 +196,23 @@ class Batch(NamedTuple):
 
 def read_batch(source: Any, inputs: Inputs, *, labels_optional: bool = True) -> Batch:
     """Match the arrays of `source`, any kind of batch, to `inputs`."""
-    if isinstance(source, (list, tuple)) and not _is_data_batch(source):
+    if is_per_device(source):
         if not source:
             raise ShapeError("the batch is an empty list; expected one DataBatch for each device")
-        if _is_data_batch(source[0]) or isinstance(source[0], Mapping):
-            parts = [_read_part(part, inputs, labels_optional) for part in source]
-            return Batch(parts, True, inputs, source)
+        parts = [_read_part(part, inputs, labels_optional) for part in source]
+        return Batch(parts, True, inputs, source)
     whole = _read_part(source, inputs, labels_optional)
     is_foreign = whole.data and not isinstance(whole.data[0], NDArray)
     if is_foreign and is_sharded(whole.data[0]) and (pieces := _taken_apart(whole, inputs)):
         return Batch(pieces, True, inputs, source)
     return Batch((whole,), False, inputs, source)
+
+
+def is_per_device(source: Any) -> bool:
+    """Whether `source` is a list of batches, and not one batch."""
+    if not isinstance(source, (list, tuple)) or _is_data_batch(source):
+        return False
+    return not source or _is_data_batch(source[0]) or isinstance(source[0], Mapping)
 
 
 def is_array(value: Any) -> bool:

@@ -11,7 +11,15 @@ import numpy as np
 from .._optional import import_mxnet, is_mxnet, is_mxnet_loaded
 from ..errors import ParameterError, ShapeError
 from ..io import DataDesc
-from ..io.normalise import Batch, Inputs, _desc_with_rows, as_descs, is_array, read_batch
+from ..io.normalise import (
+    Batch,
+    Inputs,
+    _desc_with_rows,
+    as_descs,
+    is_array,
+    is_per_device,
+    read_batch,
+)
 from ..io.shards import count_rows
 from ..name import NameManager
 from ..ndarray.interop import as_tensor
@@ -209,10 +217,10 @@ class Buckets(dict[Hashable, Module]):
 
 
 def _keys_in(source: Any) -> list[Any]:
+    if is_per_device(source):
+        return [key for element in source for key in _keys_in(element)]
     if isinstance(source, Mapping):
         key = source.get("bucket_key")
-    elif isinstance(source, (list, tuple)) and not hasattr(source, "data"):
-        return [key for element in source for key in _keys_in(element)]
     else:
         key = getattr(source, "bucket_key", None)
     if is_array(key) and not isinstance(key, np.generic):

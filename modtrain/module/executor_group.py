@@ -9,31 +9,28 @@ from typing import Any
 
 import torch
 
-from ..context import Context, as_context
-from ..engine.base import Engine, Executor
+from ..context import as_context
+from ..engine.base import Engine
 from ..engine.collective import Collective
 from ..engine.losses import share_out
 from ..engine.replica import Replica
 from ..engine.select import Compile, Precision, create_engine
 from ..engine.transfer import to_device
 from ..errors import CallOrderError, LabelError, ShapeError
-from ..io import DataDesc
 from ..io.normalise import Inputs, as_descs, is_array, read_batch
 from ..io.shards import count_rows, shard_shapes, split_rows, unpack
 from ..ndarray.interop import as_tensor
-from ..symbol.outline import Shape
-from ..symbol.rows import RowAxis, with_rows
 from . import arguments, parameters
 from .binder import Binder
+from .group_views import GroupViews
 from .label_check import LabelCheck
 from .scoring import feed_metric
-from .spread import Spread
 from .watching import Watch
 
 __all__ = ["DataParallelExecutorGroup"]
 
 
-class DataParallelExecutorGroup:
+class DataParallelExecutorGroup(GroupViews):
     """Runs a model on several devices, each on its own rows of a batch.
 
     `param_arrays`, `grad_arrays` and `aux_arrays` hold, for each name, one live array a device.
@@ -66,7 +63,7 @@ class DataParallelExecutorGroup:
             engine = create_engine(symbol, engine, compile, precision)
         self.engine = engine
         self.symbol = engine.graph
-        self.contexts: list[Context] = [as_context(context) for context in contexts]
+        self.contexts = [as_context(context) for context in contexts]
         self.workload = arguments.workload(workload, self.contexts)
         self.logger = logger
         self.for_training = for_training
@@ -92,7 +89,6 @@ class DataParallelExecutorGroup:
         self.watches: Sequence[Watch] = ()
         self._label_check = LabelCheck()
         self._binder: Binder
-        self.inputs: Inputs
         self.bind_exec(data_shapes, label_shapes, shared_group)
         self._collective = Collective([replica.device for replica in self.replicas])
 
@@ -138,7 +134,7 @@ class DataParallelExecutorGroup:
         self._binder = binder
         self._bound = data, labels
         self.spread = binder.spread((False, [(0, [desc.shape for desc in (*data, *labels)])]))
-        self._last_pass: str | None = None
+        self._last_pass = None
         self._has_input_grads = False
 
     def reshape(self, data_shapes: Sequence[Any], label_shapes: Sequence[Any] | None) -> None:
@@ -242,39 +238,6 @@ class DataParallelExecutorGroup:
         if len(self.replicas) > 1:
             self._collective.broadcast([replica.params.flat for replica in self.replicas])
 
-    def get_outputs(
-        self, merge_multi_context: bool = True, begin: int = 0, end: int | None = None
-    ) -> list[Any]:
-        """Copies of the outputs: joined along their batch axes, or for each, one a device."""
-        results = zip(
-            *(executor.results for executor in self._finished().busy.values()), strict=True
-        )
-        outputs = list(zip(results, self.spread.plan.rows.outputs, strict=True))[begin:end]
-        return [self._hand_out(tensors, axis, merge_multi_context) for tensors, axis in outputs]
-
-    def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
-        """Copies of the gradients of the data, arranged as `get_outputs` arranges outputs."""
-        if not self.inputs_need_grad:
-            raise CallOrderError("input gradients need a module bound with inputs_need_grad=True")
-        if not self._has_input_grads:
-            raise CallOrderError("call forward() and backward() before get_input_grads()")
-        executors = self._finished().busy.values()
-        gradients: list[Any] = []
-        for name in self.data_names:
-            if self.grad_req[name] == "null":
-                gradients.append(None)
-                continue
-            tensors, axis = [e.gradients[name] for e in executors], self.inputs.axis(name)
-            if axis < 0 and merge_multi_context:
-                # Every device had the whole of this input.
-                total = torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).sum(0)
-                gradients.append(self.engine.result(total, self.contexts[0]))
-            else:
-                gradients.append(
-                    self._hand_out(tensors, RowAxis(max(axis, 0)), merge_multi_context)
-                )
-        return gradients
-
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         """Add the last forward pass to `eval_metric`, leaving padded rows out."""
         spread = self._finished()
@@ -316,61 +279,6 @@ class DataParallelExecutorGroup:
             parameters.select(aux_params, self.aux_names),
         )
 
-    def get_output_shapes(self) -> list[tuple[str, Shape]]:
-        """The name and merged shape of each output, for the last batch or else the bound one."""
-        shapes = zip(*(e.plan.outputs for e in self.spread.busy.values()), strict=True)
-        merged = map(self.spread.merged_shape, shapes, self.spread.plan.rows.outputs)
-        return list(zip(self.output_names, merged, strict=True))
-
-    @property
-    def data_shapes(self) -> list[DataDesc]:
-        return self._current(self._bound[0])
-
-    @property
-    def label_shapes(self) -> list[DataDesc] | None:
-        return self._current(self._bound[1]) or None
-
-    @property
-    def slices(self) -> list[slice]:
-        rows = self.spread.rows
-        return [slice(sum(rows[:device]), sum(rows[: device + 1])) for device in range(len(rows))]
-
-    @property
-    def train_execs(self) -> list[Executor]:
-        """`execs`, as MXNet's executor manager calls them."""
-        return self.execs
-
-    @property
-    def param_arrays(self) -> list[list[Any]]:
-        return _by_name([executor.arg_dict for executor in self.execs], self.param_names)
-
-    @property
-    def grad_arrays(self) -> list[list[Any]] | None:
-        grads = [executor.grad_dict for executor in self.execs]
-        return _by_name(grads, self.param_names) if self.for_training else None
-
-    @property
-    def aux_arrays(self) -> list[list[Any]]:
-        return _by_name([executor.aux_dict for executor in self.execs], self.aux_names)
-
-    @property
-    def input_grad_arrays(self) -> list[list[Any]] | None:
-        grads = [executor.grad_dict for executor in self.execs]
-        return _by_name(grads, self.data_names) if self.inputs_need_grad else None
-
-    @property
-    def data_arrays(self) -> list[list[tuple[slice, Any]]]:
-        return self._with_slices(self.data_names)
-
-    @property
-    def label_arrays(self) -> list[list[tuple[slice, Any]]] | None:
-        names = [desc.name for desc in self._bound[1] if desc.name in self.arg_names]
-        return self._with_slices(names) or None
-
-    def _with_slices(self, names: Sequence[str]) -> list[list[tuple[slice, Any]]]:
-        inputs = _by_name([executor.arg_dict for executor in self.execs], names)
-        return [list(zip(self.slices, arrays, strict=True)) for arrays in inputs]
-
     def _replicas_of(self, group: DataParallelExecutorGroup | None) -> Sequence[Replica] | None:
         if group is None:
             return None
@@ -384,37 +292,6 @@ class DataParallelExecutorGroup:
             )
         return group.replicas[: len(self.contexts)]
 
-    def _current(self, descs: Sequence[DataDesc]) -> list[DataDesc]:
-        rows = sum(self.spread.rows)
-        return [
-            DataDesc(
-                desc.name,
-                with_rows(
-                    self.spread.shapes.get(desc.name, desc.shape), self.inputs.axis(desc.name), rows
-                ),
-                desc.dtype,
-                desc.layout,
-            )
-            for desc in descs
-        ]
-
-    def _finished(self) -> Spread:
-        """Where the last forward pass ran."""
-        if self._last_pass is None:
-            raise CallOrderError("there are no outputs yet: call forward() first")
-        return self.spread
-
-    def _hand_out(self, tensors: Sequence[torch.Tensor], axis: RowAxis | None, merge: bool) -> Any:
-        if merge:
-            context = self.contexts[next(iter(self.spread.busy))]
-            return self.engine.result(self.spread.merge(tensors, axis), context)
-        return [
-            self.engine.result(tensor.to(replica.device), replica.context)
-            for tensor, replica in zip(
-                self.spread.per_device(tensors, axis), self.replicas, strict=True
-            )
-        ]
-
     def _split_out_grads(self, out_grads: Any) -> dict[int, list[torch.Tensor]]:
         shares: dict[int, list[torch.Tensor]] = {device: [] for device in self.spread.busy}
         out_grads = [out_grads] if is_array(out_grads) else out_grads or ()
@@ -425,10 +302,6 @@ class DataParallelExecutorGroup:
             for (device, share), piece in zip(shares.items(), pieces, strict=True):
                 share.append(to_device(piece, self.replicas[device].device))
         return shares
-
-
-def _by_name(devices: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[list[Any]]:
-    return [[arrays[name] for arrays in devices] for name in names]
 
 
 def _no_labels(names: Sequence[str]) -> LabelError:

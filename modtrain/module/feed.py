@@ -95,6 +95,7 @@ class Feed:
         if self.goes_on:
             # The next batch may be the epoch's short one, or there may be none.
             self._shapes = _described(saved["shapes"])
+        # An epoch that starts over draws its order before the rest of the run is restored.
         random.set_state(saved["random"])
 
 

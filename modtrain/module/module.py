@@ -14,7 +14,6 @@ from ..checkpoint import archive, load_params, read_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..checkpoint.tree import freeze
 from ..context import cpu
-from ..engine.base import Engine
 from ..engine.losses import Loss
 from ..engine.network import NetworkEngine
 from ..engine.select import Compile, Precision, create_engine, create_network_engine, is_network
@@ -25,6 +24,7 @@ from ..ndarray.interop import as_tensor
 from ..symbol.summary import Summary
 from . import arguments, assigning, carried, loop, networks, optimizer_state, watching
 from .assigning import DEFAULT_INITIALIZER
+from .averaging import swapped_in
 from .base_module import BaseModule
 from .executor_group import DataParallelExecutorGroup
 from .names import InputNames
@@ -79,7 +79,6 @@ class Module(OldNames, BaseModule):
         self._context = arguments.contexts(context)
         self._work_load_list = arguments.workload(work_load_list, self._context)
         self._fixed_param_names = arguments.as_names(fixed_param_names)
-        self._engine: Engine
         if is_network(symbol):
             if state_names or (loss is None and (ignore_label is not None or label_smoothing)):
                 raise ValueError("state_names needs a symbol, and ignore_label a loss")
@@ -102,10 +101,10 @@ class Module(OldNames, BaseModule):
         self._network = self._engine if isinstance(self._engine, NetworkEngine) else None
         self._names = InputNames(self._engine.arg_names, data_names, label_names, state_names)
 
-        self._exec_group: DataParallelExecutorGroup = None  # type: ignore[assignment]
-        self._optimizing: Optimizing = None  # type: ignore[assignment]
+        self._exec_group = None  # type: ignore[assignment]
+        self._optimizing = None  # type: ignore[assignment]
         self._kvstore: kvstores.KVStore | None = None
-        self._unbound_params: list[Mapping[str, Any] | None] = [None, None]
+        self._unbound_params = [None, None]
         self._states_to_load: dict[str, Any] | None = None
         self._preload_opt_states: StrPath | None = None
         self._watches: list[watching.Watch] = []
@@ -202,7 +201,7 @@ class Module(OldNames, BaseModule):
         if donor is None:
             networks.take_from_model(group, only_edits=False)
             if self.params_initialized:
-                args, aux = self._unbound_params
+                args, aux = networks.by_name(self._engine, *self._unbound_params)
                 assigning.warn_of_extras(group, args, self._drops_last_layer)
                 if self._drops_last_layer:
                     args, aux = assigning.without_last_layer(group, DEFAULT_INITIALIZER, args, aux)
@@ -272,7 +271,7 @@ class Module(OldNames, BaseModule):
             initializer = None if self.params_initialized else DEFAULT_INITIALIZER
             given = assigning.without_last_layer(group, initializer, *given)
         if allow_missing:
-            assigning.assign_some(group, *given, allow_extra)
+            group.set_params(given[0] or {}, given[1], allow_extra)
             self.params_initialized = True
             self._publish()
         else:
@@ -348,18 +347,11 @@ class Module(OldNames, BaseModule):
         self._require("averaged", optimizer=True)
         if not self._optimizing.options.ema:
             raise CallOrderError("pass ema= to fit() or init_optimizer() before averaged()")
-        group, average = self._exec_group, self._optimizing.average
-        weights = group.replicas[0].params.flat
-        self._engine.wait()
-        trained, was_averaged, self._is_averaged = weights.clone(), self._is_averaged, True
+        was_averaged, self._is_averaged = self._is_averaged, True
         try:
-            weights.copy_(average.flat if average else trained)
-            group.broadcast_params()
-            yield
+            with swapped_in(self._optimizing.average, self._exec_group):
+                yield
         finally:
-            self._engine.wait()
-            weights.copy_(trained)
-            group.broadcast_params()
             self._is_averaged = was_averaged
 
     def borrow_optimizer(self, shared_module: Module) -> None:
@@ -468,45 +460,6 @@ class Module(OldNames, BaseModule):
     def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
         self._require("output_shapes")
         return self._exec_group.get_output_shapes()
-
-    # Private in MXNet, but scripts use them.
-
-    @property
-    def _param_names(self) -> list[str]:
-        return self._names.params
-
-    @property
-    def _aux_names(self) -> list[str]:
-        return self._engine.aux_names
-
-    @property
-    def _optimizer(self) -> Any:
-        return self._optimizing.optimizer if self.optimizer_initialized else None
-
-    @property
-    def _arg_params(self) -> Mapping[str, Any] | None:
-        if not self.binded:
-            return self._unbound_params[0]
-        arrays = self._exec_group.execs[0].arg_dict
-        return {name: arrays[name] for name in self._param_names}
-
-    @_arg_params.setter
-    def _arg_params(self, values: Mapping[str, Any]) -> None:
-        if self.binded:
-            self._exec_group.set_params(values, None, allow_extra=True)
-        else:
-            self._unbound_params[0] = values
-
-    @property
-    def _aux_params(self) -> Mapping[str, Any] | None:
-        return self._exec_group.execs[0].aux_dict if self.binded else self._unbound_params[1]
-
-    @_aux_params.setter
-    def _aux_params(self, values: Mapping[str, Any]) -> None:
-        if self.binded:
-            self._exec_group.set_params({}, values, allow_extra=True)
-        else:
-            self._unbound_params[1] = values
 
     def _require(self, action: str, *, params: bool = False, optimizer: bool = False) -> None:
         if self._network is not None and self.binded:

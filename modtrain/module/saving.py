@@ -73,7 +73,8 @@ class Saving:
         caught = self._signals.caught
         stops, terminates = self._workers.count(caught > 0, caught == signal.SIGTERM)
         if stops:
-            self._save_and_wait()
+            self._save(self._checkpoints)
+            self._wait()
             self._signals.release(signal.SIGTERM if terminates else signal.SIGINT)
         else:
             run = self._run
@@ -82,8 +83,10 @@ class Saving:
     def finish(self) -> None:
         """Save the end of the run, once."""
         if not self._is_finished:
-            self.verify()  # A guard may have yet to hear of the last steps on a GPU.
-            self._save_and_wait()
+            # Even with nothing to save, a guard may have yet to hear of the last steps on a GPU.
+            if not self._save(self._checkpoints):
+                self.verify()
+            self._wait()
             self._is_finished = True
 
     def verify(self) -> None:
@@ -111,15 +114,17 @@ class Saving:
     def _position(self) -> tuple[int, ...]:
         return self._run.epoch, self._run.step, len(self._run.history)
 
-    def _save(self, checkpoints: Sequence[Checkpoint]) -> None:
-        for checkpoint in checkpoints:
-            if self._saved_at.get(checkpoint) != self._position():
-                self.verify()
-                checkpoint._save(self._run, self._capture)
-                self._saved_at[checkpoint] = self._position()
+    def _save(self, checkpoints: Sequence[Checkpoint]) -> bool:
+        """Verify the run and save it, unless these all have it. Returns whether it did."""
+        behind = [each for each in checkpoints if self._saved_at.get(each) != self._position()]
+        if behind:
+            self.verify()
+        for checkpoint in behind:
+            checkpoint._save(self._run, self._capture)
+            self._saved_at[checkpoint] = self._position()
+        return bool(behind)
 
-    def _save_and_wait(self) -> None:
-        self._save(self._checkpoints)
+    def _wait(self) -> None:
         for checkpoint in self._checkpoints:
             checkpoint._finish_writing()
         # No worker may leave, and so end the job or read the file, before it is written.
@@ -167,6 +172,7 @@ class Saving:
         if same_workers:
             self._parts.restore_devices(own["devices"])
             run.module._resume(own.get("buckets"))
+            # The feed has set it too, but binding and initialising have drawn from it since.
             random.set_state(own["feed"]["random"])
         self._saved_at = {c: self._position() for c in self._checkpoints if c._holds(self._path)}
         logging.info('Resumed from "%s", at step %d of epoch %d', self._path, run.step, run.epoch)
