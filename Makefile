@@ -32,8 +32,10 @@ lint: .venv/current/.ready
 	.venv/current/bin/mypy
 	.venv/current/bin/lint-imports
 
-benchmark: .venv/mxnet/.ready
+benchmark: environments
 	.venv/mxnet/bin/python benchmarks/fit.py
+	.venv/current/bin/python benchmarks/fit.py --torch --flax
+	.venv/mxnet/bin/python benchmarks/fit.py --profile
 	.venv/mxnet/bin/python benchmarks/loader.py
 
 .venv/%/.ready: requirements/%.txt requirements/common.txt pyproject.toml

@@ -3,12 +3,14 @@
 import importlib
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.once
 
@@ -19,9 +21,10 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 def bench():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(FOLDER)
-        names = ["heats", "modtrain_fit", "profiling", "referee", "results", "workloads"]
-        modules = {name: importlib.import_module(f"fit_benchmark.{name}") for name in names}
-        yield SimpleNamespace(fit=importlib.import_module("fit"), **modules)
+        for name in ("modtrain_fit", "profiling", "worker"):
+            importlib.import_module(f"fit_benchmark.{name}")
+        script = importlib.import_module("fit")
+        yield SimpleNamespace(fit=script, **vars(sys.modules["fit_benchmark"]))
     del sys.modules["fit"]
 
 
@@ -39,12 +42,13 @@ def entry(bench, job, name, steps, **options):
     return bench.results.Entry(name, start_up=0, loss=loss, accuracy=accuracy)
 
 
+@pytest.mark.mxnet
 def test_a_race_is_printed_and_saved_and_a_missing_peer_is_named(
     bench, tmp_path, capsys, monkeypatch
 ):
     heats, saved = bench.heats, tmp_path / "results.json"
     absent = heats.Peer(replace(heats.LIGHTNING, needs=("no_such_package",)))
-    heat = heats.Heat(heats.SYMBOL, [heats.Peer(heats.PYTORCH), absent])
+    heat = heats.Heat(heats.SYMBOL, [heats.Peer(heats.MXNET), absent])
     monkeypatch.setattr(heats, "on_cpu", lambda *_: [heat])
 
     bench.fit.main(["--tiny", "--workloads", "resnet20", "--rounds", "2", "--save", str(saved)])
@@ -52,7 +56,7 @@ def test_a_race_is_printed_and_saved_and_a_missing_peer_is_named(
     printed = capsys.readouterr().out
     heading, *rows = cells(printed)
     ours, theirs = (dict(zip(heading, row, strict=True)) for row in rows)
-    assert (ours["contender"], theirs["contender"]) == ("**fit**", "PyTorch loop")
+    assert (ours["contender"], theirs["contender"]) == ("**fit**", "MXNet's fit")
     assert theirs["ours over it (quartiles)"] and theirs["peak MB"]
     assert "Skipped 'Lightning': no_such_package is not installed." in printed
     (race,) = json.loads(saved.read_text())["races"]
@@ -60,17 +64,24 @@ def test_a_race_is_printed_and_saved_and_a_missing_peer_is_named(
     assert race["ours"]["loss"] == pytest.approx(race["peers"][0]["loss"], rel=1e-4)
 
 
-@pytest.mark.mxnet
 def test_a_contender_with_a_wrong_learning_rate_ends_the_race(bench, monkeypatch):
+    def in_this_process(*arguments):
+        worker = bench.worker.Worker(*arguments)
+        return nullcontext(SimpleNamespace(call=lambda name, *a: getattr(worker, name)(*a)))
+
     heats = bench.heats
-    hasty = replace(heats.MXNET, options={"rate": 1.1 * bench.workloads.RATE})
-    monkeypatch.setattr(heats, "on_cpu", lambda *_: [heats.Heat(heats.LISTS, [heats.Peer(hasty)])])
-    with pytest.raises(SystemExit, match="MLP: .* 'MXNet's fit' did not do the same work. In 4"):
-        bench.fit.main(["--tiny", "--workloads", "mlp"])
+    hasty = replace(heats.PYTORCH, name="hasty", options={"rate": 1.05 * bench.workloads.RATE})
+    heat = heats.Heat(heats.LISTS, [heats.Peer(heats.PYTORCH), heats.Peer(hasty)])
+    monkeypatch.setattr(heats, "on_cpu", lambda *_: [heat])
+    monkeypatch.setattr(bench.race, "Remote", in_this_process)
+    # The PyTorch loop sets this for good.
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    with pytest.raises(SystemExit, match="LeNet: .* and 'hasty' did not do the same work. In 4"):
+        bench.fit.main(["--tiny", "--workloads", "lenet"])
 
 
 def test_the_check_can_still_fail_once_the_mlp_has_converged(bench):
-    workload = bench.workloads.ON_CPU["mlp"]
+    workload = replace(bench.workloads.ON_CPU["mlp"], batches=2, checked_step=250)
     with bench.referee.prepared(workload, gpu=False) as job:
         right = entry(bench, job, "right", workload.checked_step, compile=False)
         wrong = entry(bench, job, "wrong", workload.checked_step, compile=False, rate=0.0105)
