@@ -2,6 +2,7 @@
 
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -12,10 +13,10 @@ from .heats import SYMBOL
 from .results import Results, ratio
 
 MET, MISSED, UNJUDGED, INK = "#7db3dd", "#f0b36b", "#c8c8c8", "#222222"
-TARGET = {"marker": "|", "markersize": 15, "markeredgewidth": 2.2, "color": "#b3202c", "ls": ""}
+TARGET: dict[str, Any] = {"marker": "|", "ms": 15, "mew": 2.2, "color": "#b3202c", "ls": ""}
 
 # Text stays text in an SVG, and the same results give the same file.
-_STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "modtrain"}
+_STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "modtrain"}
 
 
 @matplotlib.rc_context(_STYLE)
@@ -24,7 +25,8 @@ def draw(results: Results, path: Path) -> None:
     races = sorted(results.races, key=lambda race: workloads.index(race.workload))
     lines = len(workloads) + sum(len(race.peers) for race in races)
     figure = Figure(figsize=(7, 1.2 + 0.24 * lines), layout="constrained")
-    axes, labels, headings, colours = figure.subplots(), [], [], set()
+    axes, headings, colours = figure.subplots(), [], set()
+    labels: list[str] = []
     for workload, group in groupby(races, key=lambda race: race.workload):
         headings.append(len(labels))
         labels.append(workload)
@@ -53,7 +55,7 @@ def draw(results: Results, path: Path) -> None:
     figure.suptitle(results.hardware, fontsize=9, wrap=True)
 
     kinds = {MET: "target met", MISSED: "target missed", UNJUDGED: "no target"}
-    keys = [Patch(color=colour, label=kinds[colour]) for colour in kinds if colour in colours]
+    keys: list[Any] = [Patch(color=each, label=kinds[each]) for each in kinds if each in colours]
     keys += [Line2D([], [], label="target", **TARGET), Line2D([], [], color=INK, label="quartiles")]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     figure.savefig(path, dpi=150, metadata={"Date": None})

@@ -20,8 +20,7 @@ class Network(nn.Module):
 
     @nn.nowrap
     def conv_bn(self, x: jax.Array, filters: int, size: int, stride: int = 1) -> jax.Array:
-        window = {"kernel_size": (size, size), "strides": stride, "padding": size // 2}
-        x = nn.Conv(filters, use_bias=False, dtype=self.dtype, **window)(x)
+        x = nn.Conv(filters, (size, size), stride, size // 2, use_bias=False, dtype=self.dtype)(x)
         return nn.BatchNorm(use_running_average=False, momentum=0.9, dtype=self.dtype)(x)
 
 

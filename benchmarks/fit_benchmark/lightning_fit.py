@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import Any
 
-import lightning
+import lightning  # type: ignore[import-not-found]
 import torch
 
 from .torch_loop import TorchTrainer

@@ -12,7 +12,8 @@ from .module_fit import ModuleFit
 from .trainer import going_round
 from .workloads import Job, Weights
 
-MEAN, STD = (123.68, 116.78, 103.94), (58.39, 57.12, 57.38)
+NORMALISATION: dict[str, Any] = {"mean_r": 123.68, "mean_g": 116.78, "mean_b": 103.94}
+NORMALISATION |= {"std_r": 58.39, "std_g": 57.12, "std_b": 57.38}
 
 
 class SymbolFit(ModuleFit):
@@ -74,8 +75,7 @@ class RecordFit(SymbolFit):
             rand_mirror=True,
             preprocess_threads=len(os.sched_getaffinity(0)),
             context=self.context,
-            **{f"mean_{channel}": value for channel, value in zip("rgb", MEAN, strict=True)},
-            **{f"std_{channel}": value for channel, value in zip("rgb", STD, strict=True)},
+            **NORMALISATION,
         )
 
     def _source(self, steps: int) -> Any:

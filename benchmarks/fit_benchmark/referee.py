@@ -13,6 +13,9 @@ from .workloads import Job, Weights, Workload
 
 _JUDGED_VALUES = 5_000_000
 
+# In float32 the libraries agree within 0.01%, and a rate that is 5% too high is off by over 1%.
+_TOLERANCES = {"float32": 0.01, "bfloat16": 0.1}
+
 
 @contextmanager
 def prepared(workload: Workload, gpu: bool) -> Iterator[Job]:
@@ -42,11 +45,14 @@ def check(job: Job, ours: Entry, peers: list[Entry]) -> None:
     For the loss, the tolerance is a share of how far it has fallen, or of what is left if that is
     less. So neither a run that has hardly begun nor one that has converged passes unseen.
     """
+    assert ours.loss is not None
     workload, at_first = job.workload, loss(job, job.first_weights())
-    allowed = workload.tolerance * min(at_first - ours.loss, ours.loss)
+    tolerance = _TOLERANCES[workload.precision]
+    allowed = tolerance * min(at_first - ours.loss, ours.loss)
     # However few samples there are, rounding may tip a couple of them.
-    allowed_accuracy = workload.tolerance + 2 / (workload.checked_step * workload.batch_size)
+    allowed_accuracy = tolerance + 2 / (workload.checked_step * workload.batch_size)
     for peer in peers:
+        assert peer.loss is not None
         lead = f"{workload.name}: '{ours.name}' and '{peer.name}' did not do the same work."
         if not abs(peer.loss - ours.loss) < allowed:
             raise SystemExit(

@@ -54,7 +54,7 @@ class Residual(nn.Module):
         super().__init__()
         self.body, self.skip = nn.Sequential(*body), nn.Sequential(*skip)
         # A block that starts near the identity does not amplify each library's own rounding.
-        nn.init.constant_(body[-1].weight, 0.1)
+        nn.init.constant_(body[-1].get_parameter("weight"), 0.1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (self.body(x) + self.skip(x)).relu_()

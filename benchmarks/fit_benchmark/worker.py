@@ -5,7 +5,7 @@ import sys
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .heats import Contender
 from .trainer import Trainer
@@ -73,9 +73,11 @@ class Worker:
             return None
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
-    def profile(self, steps: int) -> Any:
+    def profile(self, steps: int) -> str:
+        from .module_fit import ModuleFit
         from .profiling import profile
 
+        assert isinstance(self.trainer, ModuleFit)
         return profile(self.trainer, steps)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ RATE, MOMENTUM = 0.01, 0.9
 # The width, the number of blocks and the first stride of each stage.
 RESNET20_STAGES = ((16, 3, 1), (32, 3, 2), (64, 3, 2))
 RESNET50_STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))
+
+_SHORT_RUNS, _LONGER = (5, 20, 100, 500), (20, 100, 500, 2500)
 
 Weights = dict[str, np.ndarray]
 """In PyTorch's order and shapes, under names such as `Conv_0.weight`."""
@@ -25,11 +28,9 @@ class Workload:
     batches: int
     """How many different ones there are. Each stretch of steps goes round them from the first."""
     round_steps: int
-    checked_step: int
+    checked_step: int = 20
     """After which the losses are compared."""
-    tolerance: float
-    """Of that comparison; see `referee.check`."""
-    short_runs: tuple[int, ...]
+    short_runs: tuple[int, ...] = _SHORT_RUNS
     settling_steps: int = 0
     """More warm-up, where `compile="auto"` makes its last choice after the checked step."""
     precision: str = "float32"
@@ -69,7 +70,7 @@ class Job:
     folder: Path
 
     def write(self, weights: Weights) -> None:
-        np.savez(self.folder / "weights.npz", **weights)
+        np.savez(self.folder / "weights.npz", **weights)  # type: ignore[arg-type]
         np.savez(self.folder / "samples.npz", *self.workload.samples())
 
     def first_weights(self) -> Weights:
@@ -82,73 +83,39 @@ class Job:
         return data, labels
 
 
-# Each checked step lies well past the one at which `compile="auto"` turns to its own CPU kernels.
+# Each checked step lies past the one at which `compile="auto"` turns to its own CPU kernels,
+# which for the half batches of two contexts comes twice as late.
 ON_CPU = {
     "mlp": Workload(
         "MLP",
         "mlp",
-        shape=(784,),
-        batch_size=64,
+        (784,),
+        64,
         batches=200,
         round_steps=200,
-        checked_step=800,
-        tolerance=0.01,
-        short_runs=(20, 100, 500, 2000),
+        checked_step=4400,
+        short_runs=_LONGER,
     ),
     "lenet": Workload(
-        "LeNet",
-        "lenet",
-        shape=(1, 28, 28),
-        batch_size=64,
-        batches=40,
-        round_steps=40,
-        checked_step=60,
-        tolerance=0.01,
-        short_runs=(5, 20, 100, 500),
+        "LeNet", "lenet", (1, 28, 28), 64, batches=40, round_steps=40, checked_step=120
     ),
     "resnet20": Workload(
-        "ResNet-20",
-        "resnet20",
-        shape=(3, 32, 32),
-        batch_size=128,
-        batches=3,
-        round_steps=3,
-        checked_step=20,
-        tolerance=0.01,
-        short_runs=(5, 20, 60),
+        "ResNet-20", "resnet20", (3, 32, 32), 128, batches=3, round_steps=3, short_runs=(5, 20, 60)
     ),
     "resnet50": Workload(
-        "ResNet-50",
-        "resnet50",
-        shape=(3, 224, 224),
-        batch_size=32,
-        batches=2,
-        round_steps=2,
-        checked_step=20,
-        tolerance=0.01,
-        short_runs=(5, 20),
+        "ResNet-50", "resnet50", (3, 224, 224), 32, batches=2, round_steps=2, short_runs=(5, 20)
     ),
 }
+
+
+def _in_bfloat16(name: str, **changes: Any) -> Workload:
+    return replace(ON_CPU[name], precision="bfloat16", short_runs=_SHORT_RUNS, **changes)
+
 
 # Rounds are longer, as each is a call of `fit`, which ends by copying the weights to the host.
 ON_GPU = {
     "mlp": replace(ON_CPU["mlp"], batches=1000, round_steps=1000),
     "lenet": replace(ON_CPU["lenet"], batches=500, round_steps=500),
-    "resnet20": replace(
-        ON_CPU["resnet20"],
-        round_steps=200,
-        tolerance=0.1,
-        short_runs=(5, 20, 100, 500),
-        settling_steps=200,
-        precision="bfloat16",
-    ),
-    "resnet50": replace(
-        ON_CPU["resnet50"],
-        batch_size=256,
-        round_steps=50,
-        tolerance=0.1,
-        short_runs=(5, 20, 100, 500),
-        settling_steps=400,
-        precision="bfloat16",
-    ),
+    "resnet20": _in_bfloat16("resnet20", round_steps=200, settling_steps=200),
+    "resnet50": _in_bfloat16("resnet50", batch_size=256, round_steps=50, settling_steps=400),
 }
