@@ -13,7 +13,7 @@ from .workloads import Job, Weights, Workload
 
 _JUDGED_VALUES = 5_000_000
 
-# In float32 the libraries agree within 0.01%, and a rate that is 5% too high is off by over 1%.
+# In float32 the libraries agree within 0.1%, and a rate that is 5% too high is off by over 1%.
 _TOLERANCES = {"float32": 0.01, "bfloat16": 0.1}
 
 
