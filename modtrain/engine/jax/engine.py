@@ -61,9 +61,11 @@ class JaxEngine(NetworkEngine):
         """Shared by the executors of one shape, and freed, executables and all, with the last."""
         params, aux = executor.replica.params.places, executor.replica.aux.places
         wishes = (executor.plan.inputs, executor.grad_req, params, aux)
-        key = (self.flax.revision, *(tuple(each.items()) for each in wishes))
+        on_cpu = executor.replica.device.type == "cpu"
+        key = (self.flax.revision, on_cpu, *(tuple(each.items()) for each in wishes))
         if (passes := self._passes.get(key)) is None:
-            passes = Passes(self, params, aux, executor.grad_req, executor.term is not None)
+            has_loss = executor.term is not None
+            passes = Passes(self, params, aux, executor.grad_req, has_loss, on_cpu)
             self._passes[key] = passes
         return passes
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from ...ndarray.lending import Places, pack, unpack
 from ..network import named_outputs
+from .pooling import with_quick_pooling
 from .trees import Arrays
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Passes:
         aux: Places,
         grad_req: Mapping[str, str],
         has_loss: bool,
+        on_cpu: bool,
     ) -> None:
         self._model, self._criterion = engine.flax, engine.criterion if has_loss else None
         self._data, self._labels = engine.data_names, engine.label_names
@@ -55,9 +57,14 @@ class Passes:
             if req is not None
         ]
         """Neighbours whose gradients are all written, or all added."""
-        self.infer = jax.jit(self._infer) if engine.compile else self._infer
-        self.train = jax.jit(self._train) if engine.compile else self._train
-        self.pull_back = jax.jit(self._pull_back) if engine.compile else self._pull_back
+
+        def built(function: Callable[..., Outcome]) -> Callable[..., Outcome]:
+            if not engine.compile:
+                return function
+            return jax.jit(with_quick_pooling(function) if on_cpu else function)
+
+        self.infer, self.train = built(self._infer), built(self._train)
+        self.pull_back = built(self._pull_back)
 
     def _infer(self, operands: Operands) -> Outcome:
         return self._run(operands, self._arguments(operands), training=False)

@@ -1,0 +1,34 @@
+"""The rewritten gradient of max pooling is XLA's own, bit for bit."""
+
+import jax
+import numpy as np
+import pytest
+from flax import linen as nn
+
+from modtrain.engine.jax.pooling import with_quick_pooling
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "strides", "padding", "is_rewritten"),
+    [
+        ((2, 8, 8, 3), (2, 2), (2, 2), "VALID", True),
+        ((2, 8, 11, 3), (3, 2), (3, 2), "VALID", True),
+        ((2, 9, 3), (4,), (4,), "VALID", True),
+        ((2, 7, 7, 3), (2, 2), (2, 2), "SAME", False),
+        ((2, 8, 8, 3), (3, 3), (2, 2), "VALID", False),
+    ],
+)
+def test_ties_go_to_the_same_cell(shape, window, strides, padding, is_rewritten):
+    rng = np.random.default_rng(0)
+    data = rng.integers(3, size=shape).astype(np.float32)
+
+    def pool(x):
+        return nn.max_pool(x, window, strides, padding)
+
+    def gradient(given):
+        return {"data": jax.vjp(pool, given["data"])[1](given["grad"])[0]}
+
+    given = {"data": data, "grad": rng.standard_normal(pool(data).shape, np.float32)}
+    quick = jax.jit(with_quick_pooling(gradient))
+    np.testing.assert_array_equal(quick(given)["data"], gradient(given)["data"])
+    assert ("select_and_scatter" not in quick.lower(given).as_text()) == is_rewritten
