@@ -33,7 +33,8 @@ AVAILABLE = {
 }
 
 
-def pytest_configure():
+def pytest_configure(config):
+    os.environ["MODTRAIN_CACHE"] = str(config.rootpath / ".pytest_cache" / "modtrain")
     # Whichever test starts JAX decides for all of them.
     os.environ["JAX_NUM_CPU_DEVICES"] = "4"
     required = filter(None, os.environ.get("MODTRAIN_TEST_REQUIRE", "").split(","))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import modtrain as mx
-from modtrain.engine.torch.policy import Policy, SpeedUp
+from modtrain.engine.torch.policy import Form, Policy, Work
 from modtrain.errors import CallOrderError
 from tests.models import assert_same_weights, batch, convnet, mlp, ready, samples, train, weights
 
@@ -81,14 +81,26 @@ def steps_that_speed_up(policy, steps, in_a_row):
     ],
 )
 def test_shapes_and_step_counts_decide_when_to_compile(compile, activations, usual, in_a_row, step):
-    found = steps_that_speed_up(Policy(compile, CPU, activations, usual), 500, in_a_row)
-    assert found == ({step: SpeedUp(compile=True, capture=False)} if step else {})
+    policy = Policy(compile, Work(CPU, activations, usual, has_kernels=False))
+    found = steps_that_speed_up(policy, 500, in_a_row)
+    assert found == ({step: Form(compiled=True)} if step else {})
 
 
-@pytest.mark.parametrize(("in_a_row", "steps"), [(50, [3]), (1, [])])
-def test_a_small_shape_is_recorded_unless_it_is_rare(in_a_row, steps):
-    found = steps_that_speed_up(Policy("auto", CPU, 10**5, usual=False), 500, in_a_row)
-    assert found == dict.fromkeys(steps, SpeedUp(compile=False, capture=True))
+RECORDED, WITH_KERNELS = Form(captured=True), Form(captured=True, with_kernels=True)
+
+
+@pytest.mark.parametrize(
+    ("activations", "in_a_row", "expected"),
+    [
+        (10**4, 50, {3: RECORDED}),
+        (10**6, 50, {3: RECORDED, 50: WITH_KERNELS}),
+        (10**8, 50, {8: WITH_KERNELS}),
+        (10**6, 1, {}),
+    ],
+)
+def test_a_shape_is_recorded_and_then_gets_kernels_unless_rare(activations, in_a_row, expected):
+    policy = Policy("auto", Work(CPU, activations, usual=False, has_kernels=True))
+    assert steps_that_speed_up(policy, 500, in_a_row) == expected
 
 
 def test_parameters_lie_channels_last_in_one_buffer_and_keep_mxnets_shapes():

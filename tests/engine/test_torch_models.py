@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import modtrain as mx
-from modtrain.engine.torch.replay import ReplayedStep
+from modtrain.engine.torch.tape.replay import ReplayedStep
 from modtrain.errors import LabelError, ShapeError
 from tests.models import SGD, as_list, assert_same_weights, batch, cpus, mlp, ready, samples, train
 from tests.networks import Convnet, assert_same_model, by_hand, sgd

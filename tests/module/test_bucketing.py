@@ -4,7 +4,7 @@ import pytest
 import modtrain as mx
 from modtrain.engine.torch import policy
 from modtrain.engine.torch.engine import TorchEngine
-from modtrain.engine.torch.replay import ReplayedStep
+from modtrain.engine.torch.tape.replay import ReplayedStep
 from modtrain.errors import ModtrainWarning, ParameterError, ShapeError
 from tests.models import SGD, assert_same_weights, cpus, train, weights
 from tests.runs import Killed, dies_at

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import modtrain as mx
-from modtrain.engine.torch.replay import ReplayedStep
 from modtrain.engine.torch.step import Step
+from modtrain.engine.torch.tape.recording import record
+from modtrain.engine.torch.tape.replay import ReplayedStep
 from modtrain.ndarray.array import apply_operator as apply_to_arrays
 from modtrain.ops import OPERATORS
 from modtrain.ops.calls import public_name
@@ -199,7 +200,9 @@ def test_every_operator_gives_the_same_when_replayed_on_other_values(training):
         return dict(enumerate(outputs)), gradients, variables
 
     step, *arrays = bound()
-    torch.testing.assert_close(run(ReplayedStep(step), *arrays), run(*bound()), equal_nan=True)
+    torch.testing.assert_close(
+        run(ReplayedStep(step, record(step)), *arrays), run(*bound()), equal_nan=True
+    )
 
 
 def test_no_operator_reads_a_value_back_from_the_device_unless_it_says_so():

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from ..base import Executor, needs_out_grads
 from ..plan import Plan
 from ..replica import Replica
 from .cuda_graph import GraphedStep
-from .policy import Policy, capture_limit
-from .replay import ReplayedStep
+from .kernels.rewrite import share_of_kernels, with_kernels
+from .policy import Form, Policy, Work, capture_limit, is_worth_replaying
 from .step import Step
+from .tape.calls import Tape
+from .tape.recording import record
+from .tape.replay import ReplayedStep
 
 
 class TorchExecutor(Executor):
@@ -26,10 +30,9 @@ class TorchExecutor(Executor):
     ) -> None:
         super().__init__(engine, replica, plan, grad_req)
         self.programs = {mode: self._program(mode) for mode in (False, True)}
+        work = Work(replica.device, plan.activations, usual, engine.has_kernels)
         self._policies = {
-            mode: Policy(
-                not program.runs_on_host and engine.compile, replica.device, plan.activations, usual
-            )
+            mode: Policy(not program.runs_on_host and engine.compile, work)
             for mode, program in self.programs.items()
         }
         self._compiled: dict[bool, Callable[..., Any]] = {}
@@ -41,9 +44,9 @@ class TorchExecutor(Executor):
     def _program(self, training: bool) -> Program: ...
 
     def forward(self, is_train: bool = False) -> None:
-        self._steps[True].release()
-        if speed_up := self._policies[is_train].count_step():
-            self._speed_up(is_train, *speed_up)
+        self._steps[not is_train].release()
+        if form := self._policies[is_train].count_step():
+            self._take(form, is_train)
         self.results = self._steps[is_train].forward()
         self._has_activations = is_train
 
@@ -62,16 +65,13 @@ class TorchExecutor(Executor):
         step.backward(out_grads or ())
 
     def rest(self) -> None:
-        self._steps[True].release()
-        self._has_activations = False
+        self._let_go()
         for policy in self._policies.values():
             policy.interrupt()
 
     def release(self) -> None:
         super().release()
-        for step in self._steps.values():
-            step.release()
-        self._has_activations = False
+        self._let_go()
 
     def progress(self) -> Any:
         # A faster form may round differently, so a resumed run has to take it at the same step.
@@ -94,35 +94,55 @@ class TorchExecutor(Executor):
             self.replica.loss_scale if self.engine.scales_loss else None,
         )
 
-    def _best_function(self, training: bool) -> Callable[..., Any]:
-        return self._compiled.get(training, self.programs[training].function)
+    def _best_step(self, training: bool) -> Step:
+        return self._step(training, self._compiled.get(training, self.programs[training].function))
 
     def _may_capture(self, training: bool) -> bool:
-        return True
+        allowance, limit = self.engine.allowance, capture_limit(self.replica.device)
+        return allowance is None or allowance.may_capture(self, training, limit)
+
+    def _record(self, step: Step) -> Tape | None:
+        """None for a step that a replay would get wrong."""
+        return record(step)
 
     def _stop_capturing(self) -> None:
-        self._steps = {mode: self._step(mode, self._best_function(mode)) for mode in self.programs}
+        self._steps = {mode: self._best_step(mode) for mode in self.programs}
 
-    def _speed_up(self, training: bool, compile: bool, capture: bool) -> None:
-        engine, device = self.engine, self.replica.device
-        if (allowance := engine.allowance) is not None:
-            compile = compile and allowance.may_compile(engine.bucket)
-            capture = capture and allowance.may_capture(self, training, capture_limit(device))
+    def _let_go(self) -> None:
+        for step in self._steps.values():
+            step.release()
+        self._has_activations = False
 
-        def compiled() -> Step:
-            key = (device, tuple(self.plan.inputs.values()), tuple(self.grad_req))
-            faster = engine.compiled(training, self.term is not None, key)
-            step = self._step(training, faster)
-            step.rehearse()
-            self._compiled[training] = faster
-            return step
+    def _take(self, form: Form, training: bool) -> None:
+        """Go on in the fastest form that `form` allows, and that can be set up."""
+        self._steps[training] = self._best_step(training)
+        attempt, captures = self.engine.attempt, form.captured and self._may_capture(training)
+        on_gpu, step = self.replica.device.type == "cuda", None
+        # A tape that is worth replaying beats what the compiler makes.
+        if captures and not on_gpu:
+            step = attempt("recorded steps", lambda: self._replayed(training, form.with_kernels))
+        if step is None and form.compiled and self._may_compile():
+            attempt("torch.compile", lambda: self._compile(training))
+        if captures and on_gpu:
+            step = attempt("CUDA graphs", lambda: GraphedStep(self._best_step(training)))
+        self._steps[training] = step or self._best_step(training)
 
-        def captured() -> GraphedStep | ReplayedStep:
-            kind = GraphedStep if device.type == "cuda" else ReplayedStep
-            return kind(self._step(training, self._best_function(training)))
+    def _replayed(self, training: bool, kernels: bool) -> ReplayedStep | None:
+        step = self._step(training, self.programs[training].function)
+        if (tape := self._record(step)) is None:
+            return None
+        if kernels:
+            tape = self.engine.attempt("its own CPU kernels", partial(with_kernels, tape)) or tape
+        is_worth_it = is_worth_replaying(self.plan.activations, share_of_kernels(tape))
+        return ReplayedStep(step, tape) if is_worth_it else None
 
-        if compile and (step := engine.attempt("torch.compile", compiled)):
-            self._steps[training] = step
-        way = "CUDA graphs" if device.type == "cuda" else "recorded steps"
-        if capture and self._may_capture(training) and (step := engine.attempt(way, captured)):
-            self._steps[training] = step
+    def _may_compile(self) -> bool:
+        allowance = self.engine.allowance
+        return allowance is None or allowance.may_compile(self.engine.bucket)
+
+    def _compile(self, training: bool) -> None:
+        if training not in self._compiled:
+            key = (self.replica.device, tuple(self.plan.inputs.values()), tuple(self.grad_req))
+            function = self.engine.compiled(training, self.term is not None, key)
+            self._step(training, function).rehearse()
+            self._compiled[training] = function

@@ -14,9 +14,11 @@ from ..replica import Replica
 from .executor import TorchExecutor
 from .loan import Loan
 from .modes import lone_values_normalised
-from .replay import depends_on_values
+from .policy import Form
 from .static import Settings, static_settings
 from .step import Gradients, Step, Tensors
+from .tape.calls import Tape
+from .tape.recording import DependsOnValues, record
 from .trial import without_trace
 
 if TYPE_CHECKING:
@@ -65,18 +67,28 @@ class NetworkExecutor(TorchExecutor):
         return NetworkStep(self, training, function, *self._step_arguments(training))
 
     def _may_capture(self, training: bool) -> bool:
+        if not super()._may_capture(training):
+            return False
         model, loss = self.engine.model, self.engine.loss
         self._settings = self._settings or static_settings(model, loss and loss.function)
         self._captured_at = self._model_state()
-        plain = self._step(training, self.programs[training].function)
-        return self._settings is not None and not depends_on_values(plain)
+        if self._settings is None or self.replica.device.type != "cuda":
+            return self._settings is not None
+        # A CUDA graph needs no tape, but what could not be recorded it would get wrong too.
+        return self._record(self._step(training, self.programs[training].function)) is not None
+
+    def _record(self, step: Step) -> Tape | None:
+        try:
+            return record(step, wary=True)
+        except DependsOnValues:
+            return None
 
     def _model_state(self) -> tuple[Any, ...]:
         return self.engine.revision, self.engine.modes.resting()
 
-    def _speed_up(self, training: bool, compile: bool, capture: bool) -> None:
+    def _take(self, form: Form, training: bool) -> None:
         with _undone(self.engine, self.replica, self.inputs):
-            super()._speed_up(training, compile, capture)
+            super()._take(form, training)
 
 
 class NetworkStep(Step):
@@ -115,9 +127,10 @@ class NetworkStep(Step):
             grads, statistics = super().differentiate(out_grads)
         return [g.to_dense() if g is not None and g.is_sparse else g for g in grads], statistics
 
-    def rehearse(self) -> None:
-        with _undone(self._engine, self._replica, self._inputs):
-            super().rehearse()
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        with _undone(self._engine, self._replica, self._inputs), super().leaving_no_trace():
+            yield
 
 
 @contextmanager

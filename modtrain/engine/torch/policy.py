@@ -15,32 +15,51 @@ _STREAK = 3
 # first figure of them to gain at all, and a run the second before the gain is worth the wait.
 _WORTH_COMPILING = {"cpu": (1e7, 2e11), "cuda": (1e7, 2e12)}
 
-# A recorded step keeps every intermediate, and past this many elements has little overhead to save.
-_WORTH_RECORDING = 4e6
+# Up to this many activations, a tape gains by the overhead that it saves.
+_SMALL = 4e6
 
-# How many of them the buckets of one model may keep on a device.
+# A larger step gains only by modtrain's kernels, which have to write this share of its values.
+_SHARE_OF_KERNELS = 0.5
+
+# They cost a pass to record, and seconds to build the first time. So they wait for this many
+# steps, and this many activations in all.
+_WORTH_KERNELS = (8, 5e7)
+
+# How many activations the tapes of one model's buckets may keep on a device.
 _RECORDED_IN_ALL = 3.2e7
 
 # A graph keeps its memory while other shapes run beside it, so it may take only a share.
 _GRAPH_MEMORY_SHARE = 0.35
 
 
-class SpeedUp(NamedTuple):
-    compile: bool
-    capture: bool
+class Work(NamedTuple):
+    """What is known of a step before it runs."""
+
+    device: torch.device
+    activations: int
+    usual: bool
+    """Whether this is the shape that the module was bound to."""
+    has_kernels: bool
+
+
+class Form(NamedTuple):
+    """What a step has earned."""
+
+    compiled: bool = False
+    captured: bool = False
+    with_kernels: bool = False
 
 
 class Policy:
     """Counts the steps of one shape, in training or in inference."""
 
-    def __init__(
-        self, compile: bool | str, device: torch.device, activations: int, usual: bool
-    ) -> None:
+    def __init__(self, compile: bool | str, work: Work) -> None:
+        device, activations, usual, has_kernels = work
         self._steps = 0
         self._streak = _STREAK if usual and compile is True else 0
-        self._compile_at = self._capture_at = math.inf
-        self._has_compiled = self._compiles_at_once = False
-        self._has_sped_up = self._is_owed = False
+        self._compiled = self._captured = False
+        self._taken = Form()
+        self._compile_at = self._capture_at = self._kernels_at = math.inf
         if compile is False:
             return
         per_step, in_all = _WORTH_COMPILING[device.type]
@@ -49,38 +68,43 @@ class Policy:
         elif activations >= per_step:
             self._compile_at = in_all / activations
         if device.type == "cuda":
-            self._captures = activations <= capture_limit(device)
-        else:
-            self._captures = compile == "auto" and activations <= _WORTH_RECORDING
-        if self._captures:
-            self._capture_at = 0
+            if activations <= capture_limit(device):
+                self._capture_at = 0
+        elif compile == "auto":
+            if has_kernels:
+                steps, in_all = _WORTH_KERNELS
+                self._kernels_at = max(steps, in_all / max(activations, 1))
+            self._capture_at = 0 if is_worth_replaying(activations) else self._kernels_at
 
-    def count_step(self) -> SpeedUp | None:
-        """Count a step that is about to run, and say if it is time for a faster form."""
-        self._steps += 1
+    def count_step(self) -> Form | None:
+        """Count a step that is about to run, and give its form if that is not the last one's."""
+        self._steps = steps = self._steps + 1
         self._streak += 1
-        is_due = self._streak >= _STREAK and self._steps >= min(self._compile_at, self._capture_at)
-        if not (is_due or self._is_owed):
+        if self._streak >= _STREAK:
+            self._compiled |= steps >= self._compile_at
+            self._captured |= steps >= self._capture_at
+        form = (self._compiled, self._captured, self._captured and steps >= self._kernels_at)
+        if form == self._taken:
             return None
-        compile = self._compiles_at_once or self._steps >= self._compile_at
-        self._capture_at, self._has_sped_up, self._is_owed = math.inf, True, False
-        if compile:
-            self._compile_at, self._has_compiled, self._compiles_at_once = math.inf, True, False
-        return SpeedUp(compile, self._captures)
+        self._taken = Form(*form)
+        return self._taken
 
     def progress(self) -> tuple[int, int, bool, bool]:
-        compiles = self._has_compiled or self._compiles_at_once
-        return self._steps, self._streak, compiles, self._has_sped_up or self._is_owed
+        return self._steps, self._streak, self._compiled, self._captured
 
-    def resume(self, steps: int, streak: int, compiled: bool, sped_up: bool = False) -> None:
-        """Count on from another run's `progress`, and take its faster form from the next step."""
+    def resume(self, steps: int, streak: int, compiled: bool, captured: bool = False) -> None:
+        """Count on from another run's `progress`, and take its form from the next step."""
         self._steps, self._streak = steps, max(streak, self._streak)
-        self._compiles_at_once = compiled and self._compile_at < math.inf
-        self._is_owed = self._compiles_at_once or (sped_up and self._capture_at < math.inf)
+        self._compiled = compiled and self._compile_at < math.inf
+        self._captured = captured and self._capture_at <= steps
 
     def interrupt(self) -> None:
         """Another shape has run."""
         self._streak = 0
+
+
+def is_worth_replaying(activations: int, share_of_kernels: float = 0) -> bool:
+    return activations <= _SMALL or share_of_kernels >= _SHARE_OF_KERNELS
 
 
 def capture_limit(device: torch.device) -> float:

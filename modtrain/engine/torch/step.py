@@ -1,6 +1,8 @@
 """One forward and backward pass of a lowered program, on fixed tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,6 +53,7 @@ class Step:
 
     def forward(self) -> list[torch.Tensor]:
         """The outputs, in float32."""
+        self.release()
         with torch.set_grad_enabled(bool(self._leaves)):
             if self._dtype is torch.float32:
                 self._pending = self._function(*self._arguments)
@@ -62,7 +65,8 @@ class Step:
 
     def backward(self, out_grads: Tensors) -> None:
         """Store the gradients of the last `forward`, and move the running statistics."""
-        self.commit(*self.differentiate(out_grads))
+        for commit in self.commits(*self.differentiate(out_grads)):
+            commit()
 
     def release(self) -> None:
         """Free the activations of a `forward` that no `backward` will follow."""
@@ -70,9 +74,12 @@ class Step:
 
     def rehearse(self) -> None:
         """Run once, leaving no trace, so that whatever is set up on first use is, or fails now."""
-        gpus = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):
+        with self.leaving_no_trace():
             self.differentiate(self.out_grad_buffers(self.forward()))
+
+    def leaving_no_trace(self) -> AbstractContextManager[Any]:
+        """Takes back whatever `forward` and `differentiate` change within `with`."""
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
     def out_grad_buffers(self, outputs: Tensors) -> list[torch.Tensor]:
         """Zeros in the shape of each output, or none at all if every output is a loss."""
@@ -104,28 +111,25 @@ class Step:
             return [None if grad is None else grad / scale for grad in grads], statistics
         return grads, statistics
 
-    def commit(self, grads: Gradients, statistics: Tensors) -> None:
-        """Put what `differentiate` gave in place. A gradient that is its own target is there."""
+    def commits(self, grads: Gradients, statistics: Tensors) -> Iterator[Callable[[], Any]]:
+        """The calls that put what `differentiate` gave in place, where it is not there already."""
         targets, sources = [], []
         for target, written, grad in zip(self._targets, self.written, grads, strict=True):
             if written is None:
                 if grad is not None:
-                    target.add_(grad)
+                    yield partial(target.add_, grad)
             elif grad is None:
-                target.zero_()
-            elif grad is not target:
+                yield target.zero_
+            elif grad.data_ptr() != target.data_ptr():
                 targets.append(target)
                 sources.append(grad)
         if targets:
-            torch._foreach_copy_(targets, sources)
-        if statistics:
-            self._move(statistics)
+            yield partial(torch._foreach_copy_, targets, sources)
 
-    def _move(self, statistics: Tensors) -> None:
-        if len(set(map(id, self._running))) == len(self._running):
-            torch._foreach_lerp_(self._running, list(statistics), self._rates)
-            return
-        # Layers that share a state move it one after the other, last layer first.
-        moves = list(zip(self._running, statistics, self._rates, strict=True))
-        for state, statistic, rate in reversed(moves):
-            state.lerp_(statistic, rate)
+        if len(set(map(id, self._running))) < len(self._running):
+            # Layers that share a state move it one after the other, last layer first.
+            moves = list(zip(self._running, statistics, self._rates, strict=True))
+            for state, statistic, rate in reversed(moves):
+                yield partial(state.lerp_, statistic, rate)
+        elif statistics:
+            yield partial(torch._foreach_lerp_, self._running, list(statistics), self._rates)

@@ -10,6 +10,7 @@ import torch
 
 from ...errors import ModtrainWarning
 from ...symbol.outline import Shape
+from .kernels.library import is_supported
 
 
 class Tuning(ABC):
@@ -24,6 +25,11 @@ class Tuning(ABC):
     @abstractmethod
     def compile_function(self, training: bool, with_loss: bool) -> Callable[..., Any]:
         """A new compiled form of the model's function."""
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether modtrain's own CPU kernels may serve this model."""
+        return self.channels_last and self.dtype is torch.float32 and is_supported()
 
     def strides(self, shape: Shape) -> Shape:
         if self.channels_last and len(shape) == 4:

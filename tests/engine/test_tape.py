@@ -1,13 +1,18 @@
 """A recorded step gives exactly what the plain one does, on values that it has not seen."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 import modtrain as mx
-from modtrain.engine.torch.replay import ReplayedStep
 from modtrain.engine.torch.step import Step
+from modtrain.engine.torch.tape import memory
+from modtrain.engine.torch.tape.recording import record
+from modtrain.engine.torch.tape.replay import ReplayedStep
 from modtrain.symbol.lowering import lower
+from tests.engine.tapes import Replayed
 from tests.models import assert_same_weights, batch, convnet, ready, samples, train
 from tests.ops.cases import CASES
 from tests.ops.test_table import build, on_device, values_for
@@ -26,7 +31,7 @@ def one_pass(symbol, values, training, recorded):
     grad_req, cpu = dict.fromkeys(trained, "write"), torch.device("cpu")
     step = Step(program, program.function, variables, gradients, grad_req, cpu, torch.float32)
     if recorded:
-        step = ReplayedStep(step)
+        step = ReplayedStep(step, record(step))
     for name, value in values.items():
         variables[name].copy_(torch.from_numpy(value))
     # Twice, as a replay must not build on what the one before it left.
@@ -86,3 +91,31 @@ def test_a_replayed_run_obeys_new_weights_rates_and_gradients(symbol, shape, pre
     assert all(isinstance(e._steps[True], ReplayedStep) for e in replayed._exec_group.execs)
     assert_same_weights(replayed, plain, 0)
     np.testing.assert_array_equal(*(m.predict(steps).asnumpy() for m in (replayed, plain)))
+
+
+def test_values_that_are_never_live_together_share_their_memory():
+    def chain(x):
+        for _ in range(20):
+            x = x * 1.5 + 1
+        return (x,)
+
+    found = Replayed(chain, [torch.randn(1024)]).check()
+    assert found.step._arena.size == 2 * 4096
+
+
+def test_a_tape_whose_memory_was_given_back_keeps_its_outputs_and_runs_again(monkeypatch):
+    monkeypatch.setattr(memory, "_WORTH_RELEASING", 0)
+    found = Replayed(lambda x: (x.exp().sin(),), [data := torch.randn(4096)]).check()
+    (output,) = found.step.forward()
+    found.step.release()
+    assert torch.equal(output, data.exp().sin())
+    if sys.platform == "linux":
+        assert not any(found.step._arena._memory[:])
+    found.check()
+
+
+def test_a_call_that_both_changes_an_operand_and_returns_a_new_tensor_is_replayed():
+    def function(x, mean, var):
+        return (torch._native_batch_norm_legit(x, None, None, mean, var, True, 0.5, 1e-5)[0],)
+
+    Replayed(function, [torch.randn(8, 3)], [torch.rand(3), torch.rand(3)]).check()

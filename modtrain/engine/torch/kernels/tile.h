@@ -1,0 +1,51 @@
+// What both kinds of convolution are built on.
+
+#pragma once
+
+#include "basics.h"
+
+struct Geometry {
+    long images, height, width, channels;
+    long out_height, out_width, filters;
+    long window_height, window_width, stride_y, stride_x, pad_y, pad_x;
+    long band_height;  // In rows of the output.
+};
+
+// LANES is given to the compiler. A vector may lie at any float's address.
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE Vector& vector_at(float* at) { return *reinterpret_cast<Vector*>(at); }
+INLINE Vector vector_at(const float* at) { return *reinterpret_cast<const Vector*>(at); }
+
+// Sums that stay in registers. With their operands, they fill the sixteen of AVX2.
+template <int V>
+struct Tile {
+    static constexpr int vectors = V, rows = V == 1 ? 8 : 12 / V;
+    Vector sums[rows][V] = {};
+
+    // Adds the outer product of one scalar for each row with V vectors, `depth` times.
+    INLINE void add(const float* const* scalars, long scalar_at, long scalar_step,
+                    const float* const* operands, long operand_at, long operand_step, long depth) {
+        for (; depth; --depth, scalar_at += scalar_step, operand_at += operand_step) {
+            Vector loaded[V];
+            UNROLLED for (int v = 0; v < V; ++v) loaded[v] = vector_at(operands[v] + operand_at);
+            UNROLLED for (int r = 0; r < rows; ++r) {
+                const float scalar = scalars[r][scalar_at];
+                UNROLLED for (int v = 0; v < V; ++v) sums[r][v] += scalar * loaded[v];
+            }
+        }
+    }
+};
+
+// Covers `count` vectors with panels as wide as a tile. One of a single vector would be slow.
+INLINE long panel_width(long left) { return left == 4 ? 2 : min(left, 3); }
+
+template <class Work>
+INLINE void for_each_panel(long count, Work work) {
+    for (long first = 0, width; first < count; first += width) {
+        width = panel_width(count - first);
+        if (width == 3) work(Tile<3>(), first);
+        else if (width == 2) work(Tile<2>(), first);
+        else work(Tile<1>(), first);
+    }
+}

@@ -1,0 +1,86 @@
+"""A fixed place for all that a tape computes. Blocks that are never live together share one."""
+
+import ctypes
+import mmap
+from bisect import insort
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from .calls import Block, Call, Tape, blocks, views
+
+_CACHE_LINE = 64
+
+# In bytes. A smaller arena is not worth the page faults that it would take to fill it again.
+_WORTH_RELEASING = 64 << 20
+
+
+class Arena:
+    """Places the blocks of `tape`. Each gradient goes straight to its target, where it can."""
+
+    def __init__(self, tape: Tape, targets: Sequence[torch.Tensor | None]) -> None:
+        _place_gradients(tape, targets)
+        for block in tape.kept:
+            if block.storage is None:
+                block.storage = torch.UntypedStorage(block.size)
+        starts = _pack([*tape.forward, *tape.backward])
+        self.size = max((start + block.size for block, start in starts.items()), default=0)
+        self._memory = mmap.mmap(-1, self.size or 1, access=mmap.ACCESS_COPY)
+        self._advise("MADV_HUGEPAGE")
+        if self.size >= _WORTH_RELEASING:
+            _trim_heap()
+        storage = torch.frombuffer(self._memory, dtype=torch.uint8).untyped_storage()
+        for block, start in starts.items():
+            block.storage, block.start = storage, start
+
+    def release(self) -> None:
+        """Give a large arena's pages back to the system. Its addresses stay valid."""
+        if self.size >= _WORTH_RELEASING:
+            self._advise("MADV_DONTNEED")
+
+    def _advise(self, advice: str) -> None:
+        with suppress(AttributeError, OSError):
+            self._memory.madvise(getattr(mmap, advice))
+
+
+def _trim_heap() -> None:
+    """The C library holds on to what the steps before the tape freed, for steps that won't come."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _place_gradients(tape: Tape, targets: Sequence[torch.Tensor | None]) -> None:
+    readers = Counter(view.block for view in views(tape.grads))
+    of_forward = blocks(tape.outputs).union(*(call.touched for call in tape.forward))
+    for grad, target in zip(tape.grads, targets, strict=True):
+        if grad is None or target is None:
+            continue
+        block = grad.block
+        if block.storage is not None or readers[block] > 1 or block in of_forward:
+            continue
+        fills_it = (block.size, grad.dtype) == (target.nbytes, target.dtype)
+        if fills_it and grad.has_strides(target.stride()):
+            block.storage = target.untyped_storage()
+            block.start = int(target.storage_offset()) * target.itemsize
+
+
+def _pack(calls: Sequence[Call]) -> dict[Block, int]:
+    """For each block without a place, the lowest start that is free for as long as it is used."""
+    last_use = {block: index for index, call in enumerate(calls) for block in call.touched}
+    starts: dict[Block, int] = {}
+    taken: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
+    for index, call in enumerate(calls):
+        taken = [span for span in taken if span[2] >= index]
+        for block in (view.block for view in views(call.results)):
+            if block.storage is not None or block in starts:
+                continue
+            size, start = -(-block.size // _CACHE_LINE) * _CACHE_LINE, 0
+            for other_start, other_end, _ in taken:
+                if start + size <= other_start:
+                    break
+                start = other_end
+            starts[block] = start
+            insort(taken, (start, start + size, last_use[block]))
+    return starts
