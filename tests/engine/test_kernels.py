@@ -44,8 +44,14 @@ def convolved(images, channels, size, filters, window, bias=True, make=channels_
     return Replayed(lambda *x: (F.conv2d(*x, **options),), tensors).check()
 
 
+def methods(found):
+    """The sources of the forward pass and of the two gradients."""
+    parts = [name.partition("::") for name in found.names]
+    return [source for source, _, name in parts if name.endswith(("forward", "_gradient"))]
+
+
 def test_the_direct_convolution_on_any_geometry(machine, monkeypatch):
-    monkeypatch.setattr(convolution, "choose", lambda at: convolution.DIRECT)
+    monkeypatch.setattr(convolution, "choose", lambda *_: "direct")
     draw = random.Random(0).randint
     for _ in range(40):
         monkeypatch.setattr(convolution, "_BAND", 4 ** draw(2, 8))
@@ -53,34 +59,47 @@ def test_the_direct_convolution_on_any_geometry(machine, monkeypatch):
         options = {"stride": (draw(1, 3), draw(1, 3)), "padding": (draw(0, 3), draw(0, 3))}
         size = [side + draw(0, 12) for side in window]
         found = convolved(draw(1, 4), draw(1, 20), size, draw(1, 70), window, draw(0, 1), **options)
-        assert {"convolve", "convolve_data_gradient", "convolve_weight_gradient"} <= {*found.names}
+        assert methods(found) == ["direct"] * 3
 
 
-def test_winograds_convolution_on_any_geometry(machine, monkeypatch):
-    monkeypatch.setattr(convolution, "choose", lambda at: convolution.WINOGRAD)
+@pytest.mark.parametrize("method", ["winograd_2x2", "winograd_4x4"])
+def test_winograds_convolution_on_any_geometry(method, machine, monkeypatch):
+    monkeypatch.setattr(convolution, "choose", lambda *_: method)
     draw = random.Random(0).randint
-    for _ in range(20):
-        size, padding = (draw(3, 16), draw(3, 16)), (draw(0, 3), draw(0, 3))
+    for _ in range(12):
+        size, padding = (draw(3, 20), draw(3, 20)), (draw(0, 3), draw(0, 3))
         channels, filters = 16 * draw(1, 5), 16 * draw(1, 5)
         found = convolved(draw(1, 5), channels, size, filters, (3, 3), draw(0, 1), padding=padding)
-        assert {"winograd", "winograd_data_gradient", "winograd_weight_gradient"} <= {*found.names}
+        assert methods(found) == [method] * 3
+
+
+def test_an_output_whose_window_holds_only_zeros_is_exactly_zero(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    data = channels_last(8, 16, 16, 16) * (torch.rand(8, 1, 16, 16) < 0.05)
+    found = Replayed(lambda *x: (F.conv2d(*x),), [data, weight := channels_last(16, 16, 3, 3)])
+    assert methods(found.check())[0] == "winograd_2x2"
+    assert torch.equal(found.step.forward()[0] == 0, F.conv2d(data, weight) == 0)
 
 
 @pytest.mark.parametrize(
-    ("channels", "filters", "window", "options", "name"),
+    ("channels", "filters", "window", "options", "expected"),
     [
-        (16, 32, 3, {}, "winograd"),
-        (16, 32, 3, {"make": torch.randn}, "winograd"),
-        (16, 32, 3, {"stride": 2}, "convolve"),
-        (16, 24, 3, {}, "convolve"),
-        (1, 1, 5, {"make": torch.randn}, "convolve"),
-        (16, 32, 3, {"dilation": 2}, "aten.convolution.default"),
-        (128, 64, 5, {}, "aten.convolution.default"),
+        (16, 32, 3, {}, ["winograd_2x2", "winograd_4x4", "winograd_4x4"]),
+        (16, 32, 3, {"make": torch.randn}, ["winograd_2x2", "winograd_4x4", "winograd_4x4"]),
+        (16, 144, 3, {}, ["winograd_2x2"] * 3),
+        (16, 32, 3, {"stride": 2}, ["direct"] * 3),
+        (16, 24, 3, {}, ["direct"] * 3),
+        (1, 1, 5, {"make": torch.randn}, ["direct"] * 3),
+        (16, 32, 3, {"dilation": 2}, []),
+        (128, 64, 5, {}, []),
     ],
 )
-def test_each_convolution_gets_its_method(channels, filters, window, options, name, monkeypatch):
+def test_each_convolution_gets_its_method(
+    channels, filters, window, options, expected, monkeypatch
+):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    assert name in convolved(4, channels, (12, 12), filters, (window, window), **options).names
+    found = convolved(8, channels, (12, 12), filters, (window, window), **options)
+    assert methods(found) == expected
 
 
 @pytest.mark.parametrize(
@@ -95,6 +114,38 @@ def test_each_convolution_gets_its_method(channels, filters, window, options, na
 def test_other_convolutions_stay_with_torch(function, data, weight):
     found = Replayed(lambda *x: (function(*x),), [channels_last(*data), channels_last(*weight)])
     assert "aten.convolution.default" in found.check().names
+
+
+def test_dense_layers_of_any_size(machine):
+    def function(x, first, bias, second):
+        return (F.linear(F.linear(x, first, bias).relu(), second),)
+
+    draw = random.Random(0).randint
+    for _ in range(20):
+        rows, inputs, hidden, outputs = draw(8, 300), draw(1, 150), draw(8, 100), draw(8, 40)
+        shapes = [(rows, inputs), (hidden, inputs), (hidden,), (outputs, hidden)]
+        found = Replayed(function, [torch.randn(shape) for shape in shapes]).check()
+        assert sorted(found.names) == ["dense::product"] * 6 + ["dense::sum_of_rows"]
+
+
+AROUND_A_PRODUCT = {
+    "also returned": lambda x, w: ((y := x @ w), y.relu()),
+    "in place": lambda x, w: ((x @ w).relu_() @ w,),
+    "part": lambda x, w: ((x @ w)[1:].relu(),),
+    "transposed": lambda x, w: ((x.T @ w.T).T.relu() @ w,),
+    "strided": lambda x, w: (x[:, ::2] @ w[::2, 1::3],),
+    "expanded": lambda x, w: (x[:1].expand(20, -1) @ w[:, :1].expand(-1, 20),),
+    "scaled": lambda x, w: (torch.addmm(w[0], x, w, beta=2, alpha=3),),
+    "whole bias": lambda x, w: (torch.addmm(w, x, w),),
+    "strided bias": lambda x, w: (torch.addmm(w[:, 0], x, w),),
+    "another threshold": lambda x, w: (F.threshold(x, 0.5, 0) @ w,),
+    "sums": lambda x, w: (x.sum(0), w.T.sum(0), x.sum(1), x[::2].sum(0, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", AROUND_A_PRODUCT)
+def test_a_product_takes_in_only_what_it_may(name):
+    Replayed(AROUND_A_PRODUCT[name], [torch.randn(20, 20), torch.randn(20, 20)]).check()
 
 
 def also_returned(norm, x, other):
@@ -164,9 +215,8 @@ def test_the_gradient_of_a_residual_block_is_one_call_for_each_batch_norm():
         return model(lambda y: F.batch_norm(y, None, None, training=True), x, other)
 
     found = Replayed(function, [channels_last(4, 5, 3, 6), channels_last(4, 5, 3, 6)]).check()
-    # But for the layout of the gradient that it is given.
-    names = [name for name, _ in found.step.backward_calls if "empty" not in name]
-    assert names.count("normalise_gradients") == 2
+    names = [name for name, _ in found.step.backward_calls]
+    assert names.count("batch_norm::gradients") == 2
     assert not any("add" in name or "threshold" in name for name in names)
 
 
@@ -179,7 +229,7 @@ def test_batch_norm_on_any_shape(machine, shape):
 
     varied = [channels_last(*shape), *torch.randn(2, shape[1])]
     found = Replayed(function, varied, [*torch.rand(2, shape[1])]).check()
-    assert {"batch_statistics", "normalise", "normalise_gradients"} <= {*found.names}
+    assert sum(name.startswith("batch_norm::") for name in found.names) == 3
 
 
 def test_a_large_mean_does_not_swamp_the_variance():
@@ -187,7 +237,7 @@ def test_a_large_mean_does_not_swamp_the_variance():
         return (weight * 2, F.batch_norm(x, mean, var, None, None, True, 1.0) * weight * 0)
 
     fixed = [channels_last(16, 4, 20, 20) + 1e4, *torch.rand(2, 4)]
-    assert "batch_statistics" in Replayed(function, [torch.randn(1)], fixed).check().names
+    assert "batch_norm::statistics" in Replayed(function, [torch.randn(1)], fixed).check().names
 
 
 def test_a_nan_passes_the_relu_and_stays_in_its_channel():
@@ -243,7 +293,13 @@ def soon(monkeypatch):
 
 
 STEPS = [batch(*samples(16, IMAGE, seed)) for seed in range(7)]
-ALL_KERNELS = {"convolve", "winograd", "batch_statistics", "normalise"}
+ALL_KERNELS = {
+    "direct::forward",
+    "winograd_2x2::forward",
+    "dense::product",
+    "batch_norm::statistics",
+    "batch_norm::normalise",
+}
 
 
 @pytest.mark.parametrize("grad_req", ["write", "add"])
@@ -264,7 +320,7 @@ def test_a_run_through_them_obeys_new_weights_rates_and_gradients(kind, grad_req
     assert_same_weights(fast, plain)
     np.testing.assert_allclose(*(m.predict(STEPS).asnumpy() for m in (fast, plain)), atol=1e-5)
     assert kernels_of(fast) == ALL_KERNELS
-    assert kernels_of(fast, training=False) == ALL_KERNELS - {"batch_statistics"}
+    assert kernels_of(fast, training=False) == ALL_KERNELS - {"batch_norm::statistics"}
 
 
 def test_a_run_through_them_gives_mxnets_weights(mxnet, soon):
@@ -363,4 +419,4 @@ def test_a_damaged_build_is_made_again_and_then_needs_no_compiler(cache, monkeyp
 def test_they_run_where_the_cache_cannot_be_written(cache):
     cache.write_text("a file, where the folder should be")
     found = Replayed(lambda x: (F.batch_norm(x, None, None, training=True),), [torch.randn(8, 3)])
-    assert "normalise" in found.check().names
+    assert "batch_norm::normalise" in found.check().names

@@ -30,7 +30,7 @@ class TorchExecutor(Executor):
     ) -> None:
         super().__init__(engine, replica, plan, grad_req)
         self.programs = {mode: self._program(mode) for mode in (False, True)}
-        work = Work(replica.device, plan.activations, usual, engine.has_kernels)
+        work = Work(replica.device, plan.activations, usual, engine.has_kernels(plan.activations))
         self._policies = {
             mode: Policy(not program.runs_on_host and engine.compile, work)
             for mode, program in self.programs.items()

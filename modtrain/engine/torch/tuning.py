@@ -11,6 +11,7 @@ import torch
 from ...errors import ModtrainWarning
 from ...symbol.outline import Shape
 from .kernels.library import is_supported
+from .policy import is_worth_replaying
 
 
 class Tuning(ABC):
@@ -26,10 +27,10 @@ class Tuning(ABC):
     def compile_function(self, training: bool, with_loss: bool) -> Callable[..., Any]:
         """A new compiled form of the model's function."""
 
-    @property
-    def has_kernels(self) -> bool:
-        """Whether modtrain's own CPU kernels may serve this model."""
-        return self.channels_last and self.dtype is torch.float32 and is_supported()
+    def has_kernels(self, activations: int) -> bool:
+        """Whether modtrain's own CPU kernels may serve a step. A large one has to convolve."""
+        may_gain = self.channels_last or is_worth_replaying(activations)
+        return may_gain and self.dtype is torch.float32 and is_supported()
 
     def strides(self, shape: Shape) -> Shape:
         if self.channels_last and len(shape) == 4:

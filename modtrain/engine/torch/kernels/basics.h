@@ -4,7 +4,7 @@
 
 extern "C" int omp_get_max_threads(), omp_get_num_threads(), omp_get_thread_num();
 
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
 
 INLINE long min(long a, long b) { return a < b ? a : b; }

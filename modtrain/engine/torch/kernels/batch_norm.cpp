@@ -53,9 +53,9 @@ public:
 
 }  // namespace
 
-extern "C" void batch_statistics(const Extent* extent, const float* data, double eps,
-                                 double momentum, float* mean, float* inverse_std,
-                                 float* running_mean, float* running_var) {
+extern "C" void statistics(const Extent* extent, const float* data, double eps, double momentum,
+                           float* mean, float* inverse_std, float* running_mean,
+                           float* running_var) {
     const Table t(*extent);
     const Sums values(t), squares(t);
 #pragma omp parallel
@@ -124,10 +124,10 @@ extern "C" void normalise(const Extent* extent, const float* data, const float* 
 //
 // With `rectified`, the output of a ReLU that followed, they start from `gated`. That is written
 // here, and is grad + addend wherever the ReLU let its input through.
-extern "C" void normalise_gradients(const Extent* extent, const float* grad, const float* addend,
-                                    const float* rectified, const float* data, const float* mean,
-                                    const float* inverse_std, const float* gamma, float* data_grad,
-                                    float* gamma_grad, float* beta_grad, float* gated) {
+extern "C" void gradients(const Extent* extent, const float* grad, const float* addend,
+                          const float* rectified, const float* data, const float* mean,
+                          const float* inverse_std, const float* gamma, float* data_grad,
+                          float* gamma_grad, float* beta_grad, float* gated) {
     const Table t(*extent);
     const Sums grads(t), products(t);
     const Scratch<float> centre(t.width), nothing(t.width);

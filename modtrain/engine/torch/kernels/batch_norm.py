@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from ..tape.calls import Call, View
-from .layout import is_float32, with_channels_last
+from .layout import is_plain, is_relu, relu_gradient, with_channels_last
 from .library import CppKernel
 
 aten = torch.ops.aten
 
-_STATISTICS = CppKernel("batch_norm", "batch_statistics")
-_NORMALISE = CppKernel("batch_norm", "normalise")
-_GRADIENTS = CppKernel("batch_norm", "normalise_gradients")
+_STATISTICS = CppKernel("batch_norm", "statistics")
+_NORMALISE = CppKernel("batch_norm", "normalise", overwrites={0: "data"})
+_GRADIENTS = CppKernel("batch_norm", "gradients", overwrites={0: "data", 3: "grad"})
 
 
 def forward(call: Call) -> list[Call] | None:
@@ -47,7 +47,7 @@ def backward(call: Call) -> list[Call] | None:
     operands |= {"addend": None, "rectified": None, "data": data}
     operands |= {"mean": given["save_mean"], "inverse_std": given["save_invstd"]}
     operands |= {"gamma": given["weight"]}
-    return [*with_channels_last(Call(_GRADIENTS, (), operands, (*call.results, None)))]
+    return with_channels_last(Call(_GRADIENTS, (), operands, (*call.results, None)))
 
 
 def merged(first: Call, second: Call, is_needed: Callable[[], bool]) -> Call | None:
@@ -57,19 +57,16 @@ def merged(first: Call, second: Call, is_needed: Callable[[], bool]) -> Call | N
     """
     link = first.results[0]
     if first.op is _NORMALISE and not first.kwargs["rectify"]:
-        if second.op in (aten.relu.default, aten.relu_.default) and second.args[0] == link:
+        if is_relu(second) and second.args[0] == link:
             return None if is_needed() else _also(first, second, rectify=True)
         if first.kwargs["addend"] is None and (addend := _added_to(link, second)):
             return None if is_needed() else _also(first, second, addend=addend)
     if second.op is not _GRADIENTS or second.kwargs["grad"] != link:
         return None
     if second.kwargs["rectified"] is None:
-        if first.op is aten.threshold_backward.default and _is_plain(first):
-            grad, rectified, threshold = first.args
-            operands = second.kwargs | {"grad": grad, "rectified": rectified}
-            return (
-                None if threshold else Call(_GRADIENTS, (), operands, (*second.results[:3], link))
-            )
+        if (rectified := relu_gradient(first)) and is_plain(first):
+            operands = second.kwargs | {"grad": first.args[0], "rectified": rectified}
+            return Call(_GRADIENTS, (), operands, (*second.results[:3], link))
     elif second.kwargs["addend"] is None and _is_sum(first) and not is_needed():
         grad, addend = first.args
         return replace(second, kwargs=second.kwargs | {"grad": grad, "addend": addend})
@@ -77,7 +74,7 @@ def merged(first: Call, second: Call, is_needed: Callable[[], bool]) -> Call | N
 
 
 def _also(normalise: Call, then: Call, **more: Any) -> Call | None:
-    if not _is_plain(then) or normalise.kwargs["data"].block in then.written:
+    if not is_plain(then) or normalise.kwargs["data"].block in then.written:
         return None
     return Call(_NORMALISE, (), normalise.kwargs | more, then.results)
 
@@ -95,15 +92,7 @@ def _is_sum(call: Call) -> bool:
         call.op in (aten.add.Tensor, aten.add_.Tensor)
         and all(isinstance(term, View) for term in call.args)
         and call.arguments()["alpha"] == 1
-        and _is_plain(call)
-    )
-
-
-def _is_plain(call: Call) -> bool:
-    """Whether an element-wise call's arrays all have one shape, and the kernels' layout."""
-    arrays = [each for each in (*call.args, *call.results) if isinstance(each, View)]
-    return is_float32(call) and all(
-        a.is_channels_last and a.shape == arrays[0].shape for a in arrays
+        and is_plain(call)
     )
 
 

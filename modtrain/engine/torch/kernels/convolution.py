@@ -1,27 +1,13 @@
-"""Which convolutions go to winograd.cpp, which to convolution.cpp, and which stay with oneDNN."""
+"""Which method each convolution gets: the direct one, one of Winograd's, or oneDNN's."""
 
 from typing import Any, NamedTuple
 
 import torch
 
 from ..tape.calls import Call, View
-from .layout import with_channels_last
+from .dense import sum_of_rows
+from .layout import as_channels_last, with_channels_last
 from .library import CppKernel
-
-
-class Method(NamedTuple):
-    output: CppKernel
-    data_gradient: CppKernel
-    weight_gradient: CppKernel
-
-    @classmethod
-    def of(cls, source: str, name: str) -> "Method":
-        parts = ("", "_data_gradient", "_weight_gradient")
-        return cls(*(CppKernel(source, name + part) for part in parts))
-
-
-DIRECT = Method.of("convolution", "convolve")
-WINOGRAD = Method.of("winograd", "winograd")
 
 # The direct method needs the weights and a band of the image in a core's own cache. In floats:
 _MOST_WEIGHTS = 160_000
@@ -30,13 +16,13 @@ _BAND = 32_768
 # A band needs this many pixels to be worth reading all the weights for.
 _FEWEST_PIXELS = 16
 
-# Winograd's method keeps a transformed copy of the weights' gradient for each thread.
-_MOST_CHANNELS = 512
+# Winograd's need whole vectors of channels, and keep transformed weights for each thread.
 _WIDEST_VECTOR = 16
+_MOST_CHANNELS = {2: 512, 4: 128}
 
 
 class Geometry(NamedTuple):
-    """As in tile.h."""
+    """As in geometry.h."""
 
     images: int
     height: int
@@ -56,49 +42,55 @@ class Geometry(NamedTuple):
 
 def forward(call: Call) -> list[Call] | None:
     given = call.arguments()
-    if not (at := _geometry(given, call.results[0])) or not (method := choose(at)):
+    if not (at := _geometry(given, call.results[0])) or not (method := choose(at, False)):
         return None
     operands = {"at": at, "data": given["input"], "weight": given["weight"], "bias": given["bias"]}
-    return [*with_channels_last(Call(method.output, (), operands, call.results))]
+    return with_channels_last(Call(CppKernel(method, "forward"), (), operands, call.results))
 
 
 def backward(call: Call) -> list[Call] | None:
     given = call.arguments()
-    if not (at := _geometry(given, grad := given["grad_output"])) or not (method := choose(at)):
+    grad = given["grad_output"]
+    if not (at := _geometry(given, grad)) or not (method := choose(at, True)):
         return None
     data_grad, weight_grad, bias_grad = (
         result if wanted else None
         for result, wanted in zip(call.results, given["output_mask"], strict=True)
     )
-    calls: list[Call] = []
+    calls, grad = as_channels_last(grad)
     if bias_grad:
-        calls.append(Call(torch.ops.aten.sum.dim_IntList, (grad, [0, 2, 3]), results=(bias_grad,)))
+        calls.append(sum_of_rows(grad, bias_grad))
     # The data's gradient comes last, so that the next layer finds it in the cache.
-    for op, other, result in (
-        (method.weight_gradient, given["input"], weight_grad),
-        (method.data_gradient, given["weight"], data_grad),
+    for function, other, result in (
+        ("weight_gradient", given["input"], weight_grad),
+        ("data_gradient", given["weight"], data_grad),
     ):
         if result:
             operands = {"at": at, "grad": grad, "other": other}
-            calls += with_channels_last(Call(op, (), operands, (result,)))
+            calls += with_channels_last(Call(CppKernel(method, function), (), operands, (result,)))
     return calls
 
 
-def choose(at: Geometry) -> Method | None:
-    """The fastest method, or None if oneDNN's is."""
-    window, widths = (at.window_height, at.window_width), (at.channels, at.filters)
-    pixels = at.images * at.out_height * at.out_width
-    if (
-        (*window, at.stride_y, at.stride_x) == (3, 3, 1, 1)
-        and all(width % _WIDEST_VECTOR == 0 and width <= _MOST_CHANNELS for width in widths)
-        # Or transforming the weights would take what the products save.
-        and pixels >= 2 * max(*widths, 96) * torch.get_num_threads()
-        and min(at.out_height, at.out_width) > 1
-    ):
-        return WINOGRAD
+def choose(at: Geometry, for_gradients: bool) -> str | None:
+    """The source file of the fastest method, or None if oneDNN's is."""
+    for side in (4, 2) if for_gradients else (2,):
+        if _suits_winograd(at, side):
+            return f"winograd_{side}x{side}"
     weights = at.filters * at.window_height * at.window_width * at.channels
     is_direct = weights <= _MOST_WEIGHTS and at.band_height * at.out_width >= _FEWEST_PIXELS
-    return DIRECT if is_direct else None
+    return "direct" if is_direct else None
+
+
+def _suits_winograd(at: Geometry, side: int) -> bool:
+    widths = (at.channels, at.filters)
+    patches = at.images * at.out_height * at.out_width / side**2
+    return (
+        (at.window_height, at.window_width, at.stride_y, at.stride_x) == (3, 3, 1, 1)
+        and all(width % _WIDEST_VECTOR == 0 and width <= _MOST_CHANNELS[side] for width in widths)
+        and min(at.out_height, at.out_width) >= 2 * side - 1
+        # Or transforming the weights would take what the products save.
+        and patches >= max(*widths, 96) / 2 * torch.get_num_threads()
+    )
 
 
 def _geometry(given: dict[str, Any], output: View | None) -> Geometry | None:

@@ -1,13 +1,10 @@
-"""Giving a kernel its arrays as it wants them: float32, with the channels last."""
-
-from collections.abc import Iterator
-from dataclasses import replace
+"""What the kernels ask of the calls that they replace: float32, with the channels last."""
 
 import torch
 
 from ..tape.calls import Call, View, views
 
-_COPY = torch.ops.aten.copy_.default
+aten = torch.ops.aten
 
 
 def is_float32(call: Call) -> bool:
@@ -15,22 +12,43 @@ def is_float32(call: Call) -> bool:
     return all(view.dtype is torch.float32 and view.size for view in views(call.args))
 
 
-def with_channels_last(call: Call) -> Iterator[Call]:
+def is_plain(call: Call) -> bool:
+    """Whether an element-wise call's arrays all have one shape, and the kernels' layout."""
+    arrays = list(views((call.args, call.results)))
+    alike = all(each.is_channels_last and each.shape == arrays[0].shape for each in arrays)
+    return alike and is_float32(call)
+
+
+def is_relu(call: Call) -> bool:
+    return call.op in (aten.relu.default, aten.relu_.default)
+
+
+def relu_gradient(call: Call) -> View | None:
+    """The ReLU's output, if `call` takes a gradient back through one."""
+    is_one = call.op is aten.threshold_backward.default and call.args[2] == 0
+    return call.args[1] if is_one else None
+
+
+def as_channels_last(view: View) -> tuple[list[Call], View]:
+    """`view` or a copy of it, and the call that makes the copy."""
+    if view.is_channels_last:
+        return [], view
+    return [_copy(copy := View.fresh(view.shape), view)], copy
+
+
+def with_channels_last(call: Call) -> list[Call]:
     """A kernel's `call`, between the copies that any array in another layout needs."""
-    arrays = dict.fromkeys(views((call.kwargs, call.results)))
-    stand_ins = {view: View.fresh(view.shape) for view in arrays if not view.is_channels_last}
-    for view in views(call.kwargs):
-        if view in stand_ins:
-            yield _copy(stand_ins[view], view)
-    yield replace(
-        call,
-        kwargs={name: stand_ins.get(value, value) for name, value in call.kwargs.items()},
-        results=tuple(result and stand_ins.get(result, result) for result in call.results),
-    )
-    for view in views(call.results):
-        if view in stand_ins:
-            yield _copy(view, stand_ins[view])
+    before, after, operands, results = [], [], dict(call.kwargs), list(call.results)
+    for name, value in call.kwargs.items():
+        if isinstance(value, View):
+            copies, operands[name] = as_channels_last(value)
+            before += copies
+    for number, result in enumerate(call.results):
+        if result and not result.is_channels_last:
+            results[number] = stand_in = View.fresh(result.shape)
+            after.append(_copy(result, stand_in))
+    return [*before, Call(call.op, (), operands, tuple(results)), *after]
 
 
 def _copy(target: View, source: View) -> Call:
-    return Call(_COPY, (target, source), results=(target,))
+    return Call(aten.copy_.default, (target, source), results=(target,))

@@ -8,7 +8,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -37,13 +37,16 @@ def is_supported() -> bool:
 
 
 class CppKernel(Kernel):
-    """The function `name` in `source`.cpp."""
+    """The `function` in `source`.cpp."""
 
-    def __init__(self, source: str, name: str) -> None:
-        self.source, self.name = source, name
+    def __init__(
+        self, source: str, function: str, overwrites: Mapping[int, str] | None = None
+    ) -> None:
+        self.source, self._function = source, function
+        self.name, self.overwrites = f"{source}::{function}", overwrites or {}
 
     def bind(self, values: list[Any]) -> Callable[[], Any]:
-        function = getattr(_load(self.source, target=_target()), self.name)
+        function = getattr(_load(self.source, target=_target()), self._function)
         function.restype = None
         return partial(function, *map(_argument, values))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ..tape.calls import Block, Call, Kernel, Tape, views
-from . import batch_norm, convolution
+from . import batch_norm, convolution, dense
 from .layout import is_float32
 from .library import CppKernel, build
 
@@ -17,6 +17,9 @@ _SUBSTITUTES = {
     aten.convolution_backward.default: convolution.backward,
     aten.native_batch_norm.default: batch_norm.forward,
     aten.native_batch_norm_backward.default: batch_norm.backward,
+    aten.mm.default: dense.product,
+    aten.addmm.default: dense.product,
+    aten.sum.dim_IntList: dense.total,
 }
 
 
@@ -76,7 +79,8 @@ def _merge_onward(calls: list[Call], index: int, needed_later: Collection[Block]
             return False
         return link in needed_later or any(link in call.touched for call in calls[place + 1 :])
 
-    if (both := batch_norm.merged(first, second, is_needed)) is None:
+    both = batch_norm.merged(first, second, is_needed) or dense.merged(first, second, is_needed)
+    if both is None:
         return False
     calls[place] = both
     del calls[index]

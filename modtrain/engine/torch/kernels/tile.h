@@ -1,15 +1,8 @@
-// What both kinds of convolution are built on.
+// The register tile that the convolutions and the matrix product are built on.
 
 #pragma once
 
 #include "basics.h"
-
-struct Geometry {
-    long images, height, width, channels;
-    long out_height, out_width, filters;
-    long window_height, window_width, stride_y, stride_x, pad_y, pad_x;
-    long band_height;  // In rows of the output.
-};
 
 // LANES is given to the compiler. A vector may lie at any float's address.
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -34,6 +27,20 @@ struct Tile {
                 UNROLLED for (int v = 0; v < V; ++v) sums[r][v] += scalar * loaded[v];
             }
         }
+    }
+
+    // Writes `finish(sum, vector)` to as many rows and columns as a matrix has left at `to`.
+    template <class Finish>
+    INLINE void store(float* to, long row_step, long height, long width, Finish finish) const {
+        // A tile that sticks out goes there by way of `spare`.
+        float spare[rows * V * LANES];
+        const bool fits = height >= rows && width >= V * LANES;
+        float* at = fits ? to : spare;
+        UNROLLED for (int r = 0; r < rows; ++r, at += fits ? row_step : V * LANES)
+            UNROLLED for (int v = 0; v < V; ++v) vector_at(at + v * LANES) = finish(sums[r][v], v);
+        if (!fits)
+            for (long r = 0; r < min(rows, height); ++r)
+                copy(to + r * row_step, spare + r * V * LANES, min(width, V * LANES));
     }
 };
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -95,6 +95,8 @@ class Kernel(ABC):
     """A function that is given a call's keyword arguments, and after them its results to fill."""
 
     name: str
+    overwrites: Mapping[int, str]
+    """For some of its results, by number, an operand of that shape in whose place it may lie."""
 
     @abstractmethod
     def bind(self, values: list[Any]) -> Callable[[], Any]:

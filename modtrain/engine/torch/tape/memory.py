@@ -6,10 +6,11 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 
-from .calls import Block, Call, Tape, blocks, views
+from .calls import Block, Call, Kernel, Tape, blocks, views
 
 _CACHE_LINE = 64
 
@@ -73,14 +74,34 @@ def _pack(calls: Sequence[Call]) -> dict[Block, int]:
     taken: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
     for index, call in enumerate(calls):
         taken = [span for span in taken if span[2] >= index]
-        for block in (view.block for view in views(call.results)):
-            if block.storage is not None or block in starts:
+        for number, result in enumerate(call.results):
+            if result is None or (block := result.block).storage is not None or block in starts:
                 continue
-            size, start = -(-block.size // _CACHE_LINE) * _CACHE_LINE, 0
-            for other_start, other_end, _ in taken:
-                if start + size <= other_start:
-                    break
-                start = other_end
+            size = -(-block.size // _CACHE_LINE) * _CACHE_LINE
+            # Writing over what was just read spares the cache a third of its traffic.
+            if (spent := _overwritten(call, number)) in starts and last_use[spent] == index:
+                start = starts[spent]
+            else:
+                start = _lowest_gap(taken, size)
             starts[block] = start
             insort(taken, (start, start + size, last_use[block]))
     return starts
+
+
+def _lowest_gap(taken: Sequence[tuple[int, int, int]], size: int) -> int:
+    start = 0
+    for other_start, other_end, _ in taken:
+        if start + size <= other_start:
+            break
+        start = other_end
+    return start
+
+
+def _overwritten(call: Call, number: int) -> Any:
+    """The block that result `number` may replace, if `call` uses it in no other way."""
+    if not isinstance(call.op, Kernel) or number not in call.op.overwrites:
+        return None
+    operand, result = call.kwargs[call.op.overwrites[number]], call.results[number]
+    uses = sum(view.block is operand.block for view in views((call.kwargs, call.results)))
+    fits = result and (operand.offset, operand.block.size) == (result.offset, result.block.size)
+    return operand.block if fits and uses == 1 else None

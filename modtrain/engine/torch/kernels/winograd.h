@@ -1,84 +1,55 @@
-// A 3x3 convolution of stride 1 and its gradients, by Winograd's F(2x2, 3x3).
+// A 3x3 convolution of stride 1 and its gradients, by one of Winograd's algorithms.
 //
-// A 4x4 patch of the image and a filter are each transformed into 16 values. Their 16 products,
-// summed over the channels, transform back into 2x2 outputs, for which the direct way takes 36.
-// The transforms only add and halve, so it rounds about as the direct way does.
+// A patch of the image and a filter are each transformed into a square of cells. Their products,
+// summed over the channels, transform back into SIDE x SIDE outputs. Arrays are channels-last
+// float32. Channels and filters both have to fill whole vectors.
 //
-// Arrays are channels-last float32. Channels and filters both have to fill whole vectors.
+// The file that includes this one gives:
+//
+//   SIDE
+//   PATCHES                      how many a thread takes at once; each tile's rows must divide it
+//   OfData, OfFilter, ToOutput   the transforms along one axis
+//   ToFilter, OfOutput           the transposes of the last two
 
+#include "geometry.h"
 #include "tile.h"
 
 namespace {
 
-// A thread transforms this many patches at a time. Every tile's number of rows divides it.
-constexpr long PATCHES = 48;
-
-// The transforms along one axis. The last two are the transposes of the two before them.
-struct OfData {
-    static constexpr int from = 4, to = 4;
-    static INLINE void apply(const Vector* d, Vector* t) {
-        t[0] = d[0] - d[2], t[1] = d[1] + d[2], t[2] = d[2] - d[1], t[3] = d[1] - d[3];
-    }
-};
-struct OfFilter {
-    static constexpr int from = 3, to = 4;
-    static INLINE void apply(const Vector* w, Vector* t) {
-        const Vector ends = w[0] + w[2];
-        t[0] = w[0], t[1] = 0.5f * (ends + w[1]), t[2] = 0.5f * (ends - w[1]), t[3] = w[2];
-    }
-};
-struct ToOutput {
-    static constexpr int from = 4, to = 2;
-    static INLINE void apply(const Vector* t, Vector* y) {
-        y[0] = t[0] + t[1] + t[2], y[1] = t[1] - t[2] - t[3];
-    }
-};
-struct ToFilter {
-    static constexpr int from = 4, to = 3;
-    static INLINE void apply(const Vector* t, Vector* w) {
-        const Vector middle = 0.5f * (t[1] + t[2]);
-        w[0] = t[0] + middle, w[1] = 0.5f * (t[1] - t[2]), w[2] = middle + t[3];
-    }
-};
-struct OfOutput {
-    static constexpr int from = 2, to = 4;
-    static INLINE void apply(const Vector* y, Vector* t) {
-        t[0] = y[0], t[1] = y[0] + y[1], t[2] = y[0] - y[1], t[3] = -y[1];
-    }
-};
+constexpr int PATCH = SIDE + 2, CELLS = PATCH * PATCH;
 
 // Applies a transform along both axes of a square, whose cells are numbered row by row.
-template <class Rule, class Load, class Store>
+template <class Rule, int FROM, int TO, class Load, class Store>
 INLINE void transform(Load load, Store store) {
-    Vector rows[Rule::from][Rule::to], before[Rule::from], after[Rule::to];
-    UNROLLED for (int y = 0; y < Rule::from; ++y) {
-        UNROLLED for (int x = 0; x < Rule::from; ++x) before[x] = load(y * Rule::from + x);
+    Vector rows[FROM][TO], before[FROM], after[TO];
+    UNROLLED for (int y = 0; y < FROM; ++y) {
+        UNROLLED for (int x = 0; x < FROM; ++x) before[x] = load(y * FROM + x);
         Rule::apply(before, rows[y]);
     }
-    UNROLLED for (int x = 0; x < Rule::to; ++x) {
-        UNROLLED for (int y = 0; y < Rule::from; ++y) before[y] = rows[y][x];
+    UNROLLED for (int x = 0; x < TO; ++x) {
+        UNROLLED for (int y = 0; y < FROM; ++y) before[y] = rows[y][x];
         Rule::apply(before, after);
-        UNROLLED for (int y = 0; y < Rule::to; ++y) store(y * Rule::to + x, after[y]);
+        UNROLLED for (int y = 0; y < TO; ++y) store(y * TO + x, after[y]);
     }
 }
 
-// One matrix for each of the 16 cells. An odd cache line between them keeps them in different sets.
+// One matrix for each cell. An odd cache line between them keeps them in different sets.
 struct Planes {
     const long width, step;
     const Scratch<float> values;
 
-    Planes(long rows, long width) : width(width), step(rows * width + 16), values(16 * step) {}
+    Planes(long rows, long width) : width(width), step(rows * width + 16), values(CELLS * step) {}
 
     INLINE float* at(long cell, long row = 0) const { return values + cell * step + row * width; }
 };
 
-// A patch's place: the top left of its 2x2 outputs.
+// A patch's place: the top left of its outputs.
 struct Place {
     long image, y, x;
 };
 
 struct Layout : Geometry {
-    const long across = ceil_div(out_width, 2), down = ceil_div(out_height, 2);
+    const long across = ceil_div(out_width, SIDE), down = ceil_div(out_height, SIDE);
     const long patches = images * down * across, groups = ceil_div(patches, PATCHES);
     const long data_size = images * height * width * channels;
     const long output_size = images * out_height * out_width * filters;
@@ -87,54 +58,55 @@ struct Layout : Geometry {
 
     long patches_in(long group) const { return min(PATCHES, patches - group * PATCHES); }
 
-    // Asks for a sixteenth of the next group's part of an array. The transforms do too little
+    // Asks for one cell's share of a later group's part of an array. The transforms do too little
     // arithmetic to hide a wait for memory, so that is done beside the products.
     INLINE void prefetch(const float* array, long size, long group, long cell) const {
         const long part = size * PATCHES / patches;
-        const float* from = array + (group + 2) * part + cell * part / 16;
-        for (long at = 0; at <= part / 16; at += 16) __builtin_prefetch(from + at, 0, 2);
+        const float* from = array + (group + 2) * part + cell * part / CELLS;
+        for (long at = 0; at <= part / CELLS; at += 16) __builtin_prefetch(from + at, 0, 2);
     }
 
     template <class Work>
     INLINE void for_each_patch(long group, Work work) const {
         const long first = group * PATCHES;
-        Place at{first / across / down, first / across % down * 2, first % across * 2};
+        Place at{first / across / down, first / across % down * SIDE, first % across * SIDE};
         for (long patch = 0; patch < patches_in(group); ++patch) {
             work(patch, at);
-            if ((at.x += 2) < out_width) continue;
+            if ((at.x += SIDE) < out_width) continue;
             at.x = 0;
-            if ((at.y += 2) >= out_height) at.y = 0, ++at.image;
+            if ((at.y += SIDE) >= out_height) at.y = 0, ++at.image;
         }
     }
 };
 
 // Points at each pixel of a square in an array of images, or at `outside`.
-template <int SIDE, class Float>
+template <int N, class Float>
 INLINE void find_pixels(Float** pixels, Float* images, Place at, long height, long width,
                         long channels, Float* outside) {
     Float* corner = images + ((at.image * height + at.y) * width + at.x) * channels;
-    UNROLLED for (int y = 0; y < SIDE; ++y)
-        UNROLLED for (int x = 0; x < SIDE; ++x)
-            pixels[y * SIDE + x] = corner + (y * width + x) * channels;
-    if (at.y >= 0 && at.x >= 0 && at.y + SIDE <= height && at.x + SIDE <= width) return;
-    for (long y = at.y; y < at.y + SIDE; ++y)
-        for (long x = at.x; x < at.x + SIDE; ++x, ++pixels)
+    UNROLLED for (int y = 0; y < N; ++y)
+        UNROLLED for (int x = 0; x < N; ++x)
+            pixels[y * N + x] = corner + (y * width + x) * channels;
+    if (at.y >= 0 && at.x >= 0 && at.y + N <= height && at.x + N <= width) return;
+    for (long y = at.y; y < at.y + N; ++y)
+        for (long x = at.x; x < at.x + N; ++x, ++pixels)
             if (y < 0 || y >= height || x < 0 || x >= width) *pixels = outside;
 }
 
 // Transforms a group's squares of `images`, which start `up` and `left` of their places.
-template <class Rule>
+template <class Rule, int FROM>
 void gather(const Layout& g, long group, const float* images, long height, long width, long up,
             long left, const float* zeros, const Planes& planes) {
     const long channels = planes.width, step = planes.step;
     g.for_each_patch(group, [&](long patch, Place at) {
-        const float* pixels[Rule::from * Rule::from];
+        const float* pixels[FROM * FROM];
         at.y -= up, at.x -= left;
-        find_pixels<Rule::from>(pixels, images, at, height, width, channels, zeros);
+        find_pixels<FROM>(pixels, images, at, height, width, channels, zeros);
         float* row = planes.at(0, patch);
         for (long c = 0; c < channels; c += LANES)
-            transform<Rule>([&](int cell) { return vector_at(pixels[cell] + c); },
-                            [&](int cell, Vector v) { vector_at(row + cell * step + c) = v; });
+            transform<Rule, FROM, PATCH>(
+                [&](int cell) { return vector_at(pixels[cell] + c); },
+                [&](int cell, Vector v) { vector_at(row + cell * step + c) = v; });
     });
 }
 
@@ -156,7 +128,7 @@ void convolve(const Layout& g, const float* data, const float* taps, long tap_st
                 for (long v = 0; v < width; ++v) {
                     const float* from = taps + c * row_step + (first + v) * LANES;
                     const long to = (first * g.channels + c * width + v) * LANES;
-                    transform<OfFilter>(
+                    transform<OfFilter, 3, PATCH>(
                         [&](int tap) { return vector_at(from + tap * tap_step); },
                         [&](int cell, Vector value) { vector_at(weights.at(cell) + to) = value; });
                 }
@@ -166,10 +138,11 @@ void convolve(const Layout& g, const float* data, const float* taps, long tap_st
         const Scratch<float> discarded(g.filters);
 #pragma omp for schedule(guided) nowait
         for (long group = 0; group < g.groups; ++group) {
-            gather<OfData>(g, group, data, g.height, g.width, g.pad_y, g.pad_x, zeros, patches);
+            gather<OfData, PATCH>(g, group, data, g.height, g.width, g.pad_y, g.pad_x, zeros,
+                                  patches);
 
             const long count = g.patches_in(group), channels = g.channels, filters = g.filters;
-            for (long cell = 0; cell < 16; ++cell) {
+            for (long cell = 0; cell < CELLS; ++cell) {
                 g.prefetch(data, g.data_size, group, cell);
                 g.prefetch(output, g.output_size, group, cell);
                 for_each_panel(vectors, [&](auto empty, long first) {
@@ -191,12 +164,12 @@ void convolve(const Layout& g, const float* data, const float* taps, long tap_st
 
             const long step = products.step;
             g.for_each_patch(group, [&](long patch, Place at) {
-                float* pixels[4];
-                find_pixels<2, float>(pixels, output, at, g.out_height, g.out_width, filters,
-                                      discarded);
+                float* pixels[SIDE * SIDE];
+                find_pixels<SIDE, float>(pixels, output, at, g.out_height, g.out_width, filters,
+                                         discarded);
                 const float* row = products.at(0, patch);
                 for (long f = 0; f < filters; f += LANES)
-                    transform<ToOutput>(
+                    transform<ToOutput, PATCH, SIDE>(
                         [&](int cell) { return vector_at(row + cell * step + f); },
                         [&](int cell, Vector v) {
                             vector_at(pixels[cell] + f) = v + vector_at(bias + f);
@@ -208,28 +181,29 @@ void convolve(const Layout& g, const float* data, const float* taps, long tap_st
 
 }  // namespace
 
-extern "C" void winograd(const Geometry* geometry, const float* data, const float* weight,
-                         const float* bias, float* output) {
+extern "C" void forward(const Geometry* geometry, const float* data, const float* weight,
+                        const float* bias, float* output) {
     const Layout g(*geometry);
     const long window = 9 * g.channels;
     const Scratch<float> transposed(window * g.filters);
 #pragma omp parallel for schedule(static)
     for (long at = 0; at < window; ++at)
-        for (long f = 0; f < g.filters; ++f) transposed[at * g.filters + f] = weight[f * window + at];
+        for (long f = 0; f < g.filters; ++f)
+            transposed[at * g.filters + f] = weight[f * window + at];
     convolve(g, data, transposed, g.channels * g.filters, g.filters, bias, output);
 }
 
 // This is a convolution too: from filters to channels, with the taps in reverse.
-extern "C" void winograd_data_gradient(const Geometry* geometry, const float* grad,
-                                       const float* weight, float* data_grad) {
+extern "C" void data_gradient(const Geometry* geometry, const float* grad, const float* weight,
+                              float* data_grad) {
     const Geometry& g = *geometry;
     const Layout back({g.images, g.out_height, g.out_width, g.filters, g.height, g.width,
                        g.channels, 3, 3, 1, 1, 2 - g.pad_y, 2 - g.pad_x, 0});
     convolve(back, grad, weight + 8 * g.channels, -g.channels, 9 * g.channels, nullptr, data_grad);
 }
 
-extern "C" void winograd_weight_gradient(const Geometry* geometry, const float* grad,
-                                         const float* data, float* weight_grad) {
+extern "C" void weight_gradient(const Geometry* geometry, const float* grad, const float* data,
+                                float* weight_grad) {
     const Layout g(*geometry);
     const Scratch<float> zeros(max(g.channels, g.filters));
     const Scratch<const Planes*> shares(omp_get_max_threads());
@@ -242,11 +216,12 @@ extern "C" void winograd_weight_gradient(const Geometry* geometry, const float* 
         // Each thread always gets the same groups, so that the sum is rounded the same way.
 #pragma omp for schedule(static)
         for (long group = 0; group < g.groups; ++group) {
-            gather<OfData>(g, group, data, g.height, g.width, g.pad_y, g.pad_x, zeros, patches);
-            gather<OfOutput>(g, group, grad, g.out_height, g.out_width, 0, 0, zeros, grads);
+            gather<OfData, PATCH>(g, group, data, g.height, g.width, g.pad_y, g.pad_x, zeros,
+                                  patches);
+            gather<OfOutput, SIDE>(g, group, grad, g.out_height, g.out_width, 0, 0, zeros, grads);
 
             const long count = g.patches_in(group);
-            for (long cell = 0; cell < 16; ++cell) {
+            for (long cell = 0; cell < CELLS; ++cell) {
                 g.prefetch(data, g.data_size, group, cell);
                 g.prefetch(grad, g.output_size, group, cell);
                 for_each_panel(channels / LANES, [&](auto empty, long first) {
@@ -274,7 +249,7 @@ extern "C" void winograd_weight_gradient(const Geometry* geometry, const float* 
 #pragma omp for schedule(static)
         for (long f = 0; f < filters; ++f)
             for (long c = 0; c < channels; c += LANES)
-                transform<ToFilter>(
+                transform<ToFilter, PATCH, 3>(
                     [&](int cell) {
                         Vector total = {};
                         for (int thread = 0; thread < threads; ++thread)

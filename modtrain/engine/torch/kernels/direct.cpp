@@ -11,6 +11,7 @@
 // A thread takes one band of an image at a time, and keeps it on a canvas that has the padding
 // around it.
 
+#include "geometry.h"
 #include "tile.h"
 
 namespace {
@@ -79,8 +80,8 @@ constexpr long PIXELS_AT_ONCE = 128;
 
 }  // namespace
 
-extern "C" void convolve(const Geometry* geometry, const float* data, const float* weight,
-                         const float* bias, float* output) {
+extern "C" void forward(const Geometry* geometry, const float* data, const float* weight,
+                        const float* bias, float* output) {
     const Layout g(*geometry);
     const long vectors = ceil_div(g.filters, LANES);
     const Scratch<float> panels(vectors * LANES * g.window), biases(vectors * LANES);
@@ -111,7 +112,7 @@ extern "C" void convolve(const Geometry* geometry, const float* data, const floa
                 const float *windows[R], *columns[V];
                 UNROLLED for (int v = 0; v < V; ++v)
                     columns[v] = panels + first * LANES * g.window + v * LANES;
-                const long filters = min(V * LANES, g.filters - first * LANES);
+                const Vector* shift = &vector_at(biases + first * LANES);
                 for (long pixel = 0; pixel < pixels; pixel += R) {
                     UNROLLED for (int r = 0; r < R; ++r)
                         windows[r] = canvas + corners[min(pixel + r, pixels - 1)];
@@ -119,27 +120,17 @@ extern "C" void convolve(const Geometry* geometry, const float* data, const floa
                     for (long y = 0; y < g.window_height; ++y)
                         tile.add(windows, y * g.canvas_line, 1,
                                  columns, y * g.run * V * LANES, V * LANES, g.run);
-
-                    // A tile that sticks out of the output goes there by way of `spare`.
-                    float spare[R * V * LANES];
                     float* out = output + g.out_offset(band) + pixel * g.filters + first * LANES;
-                    const bool fits = pixel + R <= pixels && filters == V * LANES;
-                    float* to = fits ? out : spare;
-                    UNROLLED for (int r = 0; r < R; ++r, to += fits ? g.filters : V * LANES)
-                        UNROLLED for (int v = 0; v < V; ++v)
-                            vector_at(to + v * LANES) =
-                                tile.sums[r][v] + vector_at(biases + (first + v) * LANES);
-                    if (!fits)
-                        for (long r = 0; r < min(R, pixels - pixel); ++r)
-                            copy(out + r * g.filters, spare + r * V * LANES, filters);
+                    tile.store(out, g.filters, pixels - pixel, g.filters - first * LANES,
+                               [&](Vector sum, int v) { return sum + shift[v]; });
                 }
             });
         }
     }
 }
 
-extern "C" void convolve_data_gradient(const Geometry* geometry, const float* grad,
-                                       const float* weight, float* data_grad) {
+extern "C" void data_gradient(const Geometry* geometry, const float* grad, const float* weight,
+                              float* data_grad) {
     const Layout g(*geometry);
     // Lanes past the end of a run hold zeros, so they add nothing to the next pixel.
     const Scratch<float> panels(g.window_vectors * LANES * g.filters);
@@ -203,8 +194,8 @@ extern "C" void convolve_data_gradient(const Geometry* geometry, const float* gr
     }
 }
 
-extern "C" void convolve_weight_gradient(const Geometry* geometry, const float* grad,
-                                         const float* data, float* weight_grad) {
+extern "C" void weight_gradient(const Geometry* geometry, const float* grad, const float* data,
+                                float* weight_grad) {
     const Layout g(*geometry);
     const long filter_size = g.window_vectors * LANES, size = g.filters * filter_size;
     const long rows_at_once = ceil_div(PIXELS_AT_ONCE, g.out_width);
