@@ -371,7 +371,7 @@ def test_a_run_resumes_bit_for_bit_before_and_after_it_takes_them(
 def test_a_large_step_that_they_do_not_cover_is_not_replayed(soon, monkeypatch):
     monkeypatch.setattr(policy, "_SMALL", 0)
     x = mx.sym.Convolution(mx.sym.var("data"), kernel=(3, 3), num_filter=4)
-    for _ in range(4):
+    for _ in range(12):
         x = mx.sym.sin(x)
     symbol = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(x, num_hidden=4), name="softmax")
     module = train(ready(symbol, (16, *IMAGE)), STEPS)

@@ -19,7 +19,7 @@ _WORTH_COMPILING = {"cpu": (1e7, 2e11), "cuda": (1e7, 2e12)}
 _SMALL = 4e6
 
 # A larger step gains only by modtrain's kernels, which have to write this share of its values.
-_SHARE_OF_KERNELS = 0.5
+_SHARE_OF_KERNELS = 0.15
 
 # They cost a pass to record, and seconds to build the first time. So they wait for this many
 # steps, and this many activations in all.
