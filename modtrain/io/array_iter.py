@@ -34,6 +34,9 @@ class NDArrayIter(DataIter):
     with them.
     """
 
+    _ordered_until = 0
+    """Rows before this are in their stored order. An iterator that is unpickled may not say."""
+
     def __init__(
         self,
         data: Any,
@@ -224,6 +227,8 @@ def _common_length(arrays: list[tuple[str, NDArray]], layout: str) -> int:
 
 class _Rows:
     """An array to copy rows from. Whoever gets the copy may write into it."""
+
+    _is_contiguous = False
 
     def __init__(self, array: NDArray, layout: str) -> None:
         self._tensor = tensor = as_tensor(array)

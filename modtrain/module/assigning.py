@@ -23,10 +23,11 @@ def assign(
 ) -> None:
     """Set every parameter and state from `args` and `aux`, or in their absence by `initializer`."""
     group.engine.wait()
-    is_network = group.engine.graph is None  # It has values of its own.
-    may_start = is_network or initializer is not None
-    if is_network and initializer is DEFAULT_INITIALIZER:
-        initializer = None
+    may_start = initializer is not None
+    if group.engine.graph is None:
+        # A `state_dict` has both kinds, and a network has values of its own.
+        aux, may_start = aux or (args if select(args, group.aux_names) else None), True
+        initializer = None if initializer is DEFAULT_INITIALIZER else initializer
     values = []
     for names, given in ((group.param_names, args), (group.aux_names, aux)):
         found = select(given, names)
@@ -54,6 +55,17 @@ def warn_of_extras(group: DataParallelExecutorGroup, args: Given, drops_last_lay
         warnings.warn(message, ModtrainWarning, stacklevel=3)
 
 
+def assign_some(
+    group: DataParallelExecutorGroup, args: Given, aux: Given, allow_extra: bool
+) -> None:
+    """Set just these."""
+    args, aux = dict(args or {}), dict(aux or {})
+    if group.engine.graph is None:
+        aux = {name: args.pop(name) for name in group.aux_names if name in args} | aux
+        aux = {name: value for name, value in aux.items() if name not in args}
+    group.set_params(args, aux, allow_extra)
+
+
 def without_last_layer(
     group: DataParallelExecutorGroup, initializer: Any, args: Given, aux: Given
 ) -> tuple[Given, Given]:
@@ -63,6 +75,8 @@ def without_last_layer(
         initializer = None
     held = {name: value for kind in group.read_params() for name, value in kind.items()}
     fresh = {name: held[name] for name in names} | _drawn(group, names, initializer)
+    if group.engine.graph is None and not aux and select(args, group.aux_names):
+        aux = args
     args, aux = (
         None if given is None else {**given, **select(fresh, own)}
         for given, own in ((args, group.param_names), (aux, group.aux_names))

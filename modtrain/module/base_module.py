@@ -225,7 +225,7 @@ class BaseModule(Steps):
         """The batches of `source` that hold any samples, as they are to run, and how many."""
         for item in source:
             batch = self._read(item, labels_optional=labels_optional)
-            if samples := batch.samples():
+            if batch.samples():
                 batch = self._rows_to_run(batch)
                 self.prepare(batch.source)
-                yield batch, samples
+                yield batch, batch.samples()

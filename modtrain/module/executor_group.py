@@ -246,11 +246,6 @@ class DataParallelExecutorGroup(GroupViews):
         check = None if self._last_pass == "train" else self._label_check
         feed_metric(eval_metric, spread, by_device, check)
 
-    def settle(self) -> None:
-        """Wait for the passes so far, and raise for any label that a GPU has found out of range."""
-        self.engine.wait()
-        self._label_check.settle()
-
     def get_params(self, arg_params: Mapping[str, Any], aux_params: Mapping[str, Any]) -> None:
         """Copy the parameters into the given arrays. Auxiliary states are averaged over devices."""
         for values, arrays in zip(self.read_params(), (arg_params, aux_params), strict=True):
@@ -259,7 +254,8 @@ class DataParallelExecutorGroup(GroupViews):
 
     def read_params(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Copies of the parameters and the averaged auxiliary states, on the host."""
-        self.settle()
+        self.engine.wait()
+        self._label_check.settle()
         return parameters.read(self.replicas, self.param_names, self.aux_names)
 
     def set_params(

@@ -271,7 +271,7 @@ class Module(OldNames, BaseModule):
             initializer = None if self.params_initialized else DEFAULT_INITIALIZER
             given = assigning.without_last_layer(group, initializer, *given)
         if allow_missing:
-            group.set_params(given[0] or {}, given[1], allow_extra)
+            assigning.assign_some(group, *given, allow_extra)
             self.params_initialized = True
             self._publish()
         else:
@@ -513,16 +513,6 @@ class Module(OldNames, BaseModule):
     def _parts(self) -> list[Module]:
         return [self]
 
-    def _even_out(self) -> None:
-        if any(getattr(getattr(self, f.__name__), "__func__", None) is not f for f in _ROUND_TRIP):
-            super()._even_out()
-            return
-        # Nobody can tell that the weights do not pass through the host.
-        self._require("get_params", params=True)
-        self._exec_group.settle()
-        self._exec_group.broadcast_params()
-        self._publish()
-
     def _rows_to_run(self, batch: Batch) -> Batch:
         group = self._exec_group
         if group.row_flow.obstacle is None:
@@ -544,6 +534,3 @@ class Module(OldNames, BaseModule):
     def _output_axis(self, output: int) -> int:
         axes = self._exec_group.spread.plan.rows.outputs
         return axis.axis if output < len(axes) and (axis := axes[output]) else 0
-
-
-_ROUND_TRIP = (Module.get_params, Module.set_params, Module.init_params)

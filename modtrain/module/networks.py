@@ -55,20 +55,10 @@ def give_to_model(group: DataParallelExecutorGroup, values: Sequence[Any] = ()) 
 
 
 def by_name(engine: Engine, args: Any, aux: Any) -> tuple[Any, Any]:
-    """`arg_params` and `aux_params` by name, each with its own kind.
-
-    A Flax model's may have come as trees, and a `state_dict` has both kinds.
-    """
-    if not isinstance(engine, NetworkEngine):
-        return args, aux
-    args, aux = (given and engine.flattened(given) for given in (args, aux))
-    states = {name: args[name] for name in engine.aux_names if args and name in args}
-    params = args and {name: value for name, value in args.items() if name not in states}
-    if not (states or aux):
-        return params, None
-    return params, states | {
-        n: value for n, value in (aux or {}).items() if n not in (params or ())
-    }
+    """`arg_params` and `aux_params` by name. For a Flax model they may have come as trees."""
+    if isinstance(engine, NetworkEngine):
+        args, aux = (given and engine.flattened(given) for given in (args, aux))
+    return args, aux
 
 
 def _renamed(names: list[str], descs: Sequence[DataDesc]) -> list[str]:

@@ -188,10 +188,6 @@ class Steps:
         """The `Module`s that hold the parameters and the optimizers."""
         return []
 
-    def _even_out(self) -> None:
-        """End an epoch as MXNet does, with the same values on every device."""
-        self.set_params(*self.get_params())
-
     def _progress(self) -> Any:
         """What a resumed run needs, in plain values, beyond that which the parts hold."""
 

@@ -238,7 +238,7 @@ class Training:
     def _pool_statistics(self) -> None:
         """Give every device the mean of their BatchNorm statistics."""
         self._parts.pool_statistics()
-        self._module._even_out()
+        self._module.set_params(*self._module.get_params())
 
     def _call_epoch_end(self) -> None:
         if self._hooks.epoch_end:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,8 +58,8 @@ class Adam(MomentRule):
 
     def _apply(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], step: Step) -> None:
         rate = step.lr * (1 - self.beta2**step.t) ** 0.5 / (1 - self.beta1**step.t)
-        betas = self.beta1, 1 - complement(self.beta2)
-        move = fused_adam if step.may_fuse else _plain_adam
+        betas = self.beta1, float(np.float32(self.beta2))  # As MXNet's kernel has it.
+        move = fused_adam if step.may_fuse and max(betas) < 1 else _plain_adam
         move(weight, self._gradient(grad, weight, step.wd), states, betas, self.epsilon, rate)
 
 
@@ -95,7 +96,7 @@ class AdamW(MomentRule):
         correction = (1 - self.beta2**step.t) ** 0.5
         rate = step.lr * correction / (1 - self.beta1**step.t)
         betas, epsilon = (self.beta1, self.beta2), self.epsilon * correction
-        move = fused_adam if step.may_fuse else _plain_adam
+        move = fused_adam if step.may_fuse and max(betas) < 1 else _plain_adam
         move(weight, self._gradient(grad, weight), states, betas, epsilon, rate)
 
 

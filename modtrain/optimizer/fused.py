@@ -23,13 +23,16 @@ _LATE = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
 def fused_momentum(
     weight: Tensor, grad: Tensor, velocity: Tensor, momentum: float, size: float, decay: float
 ) -> None:
-    """`velocity = momentum * velocity - size * (grad + decay * weight); weight += velocity`."""
+    """`velocity = momentum * velocity - size * (grad + decay * weight); weight += velocity`.
+
+    The kernel weighs the gradient by `1 - dampening`, and takes `lr * velocity` off the weight.
+    """
     torch._fused_sgd_(
         [weight],
         [grad],
         [velocity],
-        weight_decay=decay,
-        momentum=momentum,
+        weight_decay=float(decay),
+        momentum=float(momentum),
         lr=-1.0,
         dampening=1 + float(size),
         nesterov=False,
@@ -56,11 +59,11 @@ def fused_adam(
         [var],
         [],
         _LATE,
-        lr=rate,
-        beta1=betas[0],
-        beta2=betas[1],
+        lr=float(rate),
+        beta1=float(betas[0]),
+        beta2=float(betas[1]),
         weight_decay=0.0,
-        eps=epsilon,
+        eps=float(epsilon),
         amsgrad=False,
         maximize=False,
     )

@@ -103,6 +103,16 @@ def test_a_shape_is_recorded_and_then_gets_kernels_unless_rare(activations, in_a
     assert steps_that_speed_up(policy, 500, in_a_row) == expected
 
 
+def test_a_changed_model_is_captured_again_unless_it_keeps_changing():
+    policy, resumed = (Policy("auto", Work(CPU, 10**4, True, False)) for _ in range(2))
+    assert steps_that_speed_up(policy, 5, 99) == {3: RECORDED}
+    for steps, expected in ((30, {1: RECORDED}), (5, {1: RECORDED}), (200, {})):
+        policy.outdate()
+        assert steps_that_speed_up(policy, steps, 99) == expected
+    resumed.resume(*policy.progress())
+    assert steps_that_speed_up(resumed, 50, 99) == {}
+
+
 def test_parameters_lie_channels_last_in_one_buffer_and_keep_mxnets_shapes():
     module = ready(convnet(), (8, *IMAGE))
     tensors = {name: torch.from_dlpack(array) for name, array in module._arg_params.items()}

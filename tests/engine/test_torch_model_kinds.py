@@ -292,6 +292,13 @@ def test_what_would_go_untrained_is_named():
         fit(model, batches)
 
 
+def test_parameters_given_in_place_of_the_statistics_are_an_error():
+    trained = fit(Convnet(batch_norm=True), BATCHES[:1])
+    params, _ = trained.get_params()
+    with pytest.raises(ParameterError, match="no value was given for .*running_mean"):
+        trained.set_params(params, params)
+
+
 def test_a_layer_with_weights_that_is_replaced_after_bind_is_an_error():
     trained = fit(model := Convnet(), BATCHES[:1])
     model.fc = nn.Linear(54, 4)

@@ -258,7 +258,7 @@ def is_replayed(module):
     return isinstance(module._exec_group.execs[0]._steps[True], ReplayedStep)
 
 
-def test_a_static_model_is_replayed_until_a_setting_changes():
+def test_a_static_model_is_replayed_and_recorded_again_when_a_setting_changes():
     def run(compile):
         mx.random.seed(0)
         model = Convnet(batch_norm=True, dropout=0.5)
@@ -266,6 +266,7 @@ def test_a_static_model_is_replayed_until_a_setting_changes():
         assert is_replayed(trained) == bool(compile)
         model.drop.p = 0.1
         trained.fit(BATCHES[:6], num_epoch=1)
+        assert is_replayed(trained) == bool(compile)
         return model
 
     assert_same_model(run("auto"), run(False), tolerance=0)

@@ -138,6 +138,15 @@ def test_writing_into_a_batch_changes_neither_the_source_nor_the_next_epoch(wrap
     assert rows(batches) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
 
 
+def test_one_pickled_without_its_shortcuts_goes_on():
+    source = NDArrayIter(TEN, batch_size=5)
+    del source._ordered_until, source._data_rows[0]._is_contiguous
+    restored = pickle.loads(pickle.dumps(source))
+    assert rows(restored) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    restored.reset()
+    assert rows(restored) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+
+
 def test_an_array_with_gaps_gives_its_own_rows():
     source = mx.nd.NDArray(torch.arange(12.0)[::2])
     assert rows(NDArrayIter(source, batch_size=4)) == [[0, 2, 4, 6], [8, 10, 0, 2]]

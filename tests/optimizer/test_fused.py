@@ -27,7 +27,9 @@ def trained(optimizer, lr, wd, may_fuse):
     [
         ("sgd", {"momentum": 0.9}),
         ("sgd", {"momentum": 0.9, "clip_gradient": 0.01}),
+        ("sgd", {"momentum": torch.tensor([0.9])}),
         ("adam", {}),
+        ("adam", {"beta1": np.array(0.9), "beta2": 1 - 1e-8}),
         ("adam", {"beta1": 0, "beta2": 0.5, "epsilon": 0.01, "clip_gradient": 0.01}),
         ("adamw", {"epsilon": 0.01}),
     ],

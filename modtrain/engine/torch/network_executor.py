@@ -46,6 +46,8 @@ class NetworkExecutor(TorchExecutor):
         ):
             self._settings = None
             self._stop_capturing()
+            for policy in self._policies.values():
+                policy.outdate()
         super().forward(is_train)
         if self.term is not None:
             *self.results, self.term.value = self.results

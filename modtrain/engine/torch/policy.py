@@ -25,6 +25,9 @@ _SHARE_OF_KERNELS = 0.15
 # steps, and this many activations in all.
 _WORTH_KERNELS = (8, 5e7)
 
+# A model whose settings change again within this many steps is not worth capturing anew.
+_SETTLED = 20
+
 # How many activations the tapes of one model's buckets may keep on a device.
 _RECORDED_IN_ALL = 3.2e7
 
@@ -57,8 +60,10 @@ class Policy:
         device, activations, usual, has_kernels = work
         self._steps = 0
         self._streak = _STREAK if usual and compile is True else 0
-        self._compiled = self._captured = False
+        self._compiled = False
+        self._captured: bool | None = False  # None once that has been given up.
         self._taken = Form()
+        self._outdated_at = -math.inf
         self._compile_at = self._capture_at = self._kernels_at = math.inf
         if compile is False:
             return
@@ -82,21 +87,32 @@ class Policy:
         self._streak += 1
         if self._streak >= _STREAK:
             self._compiled |= steps >= self._compile_at
-            self._captured |= steps >= self._capture_at
-        form = (self._compiled, self._captured, self._captured and steps >= self._kernels_at)
+            if self._captured is False:
+                self._captured = steps >= self._capture_at
+        captured = bool(self._captured)
+        form = (self._compiled, captured, captured and steps >= self._kernels_at)
         if form == self._taken:
             return None
         self._taken = Form(*form)
         return self._taken
 
-    def progress(self) -> tuple[int, int, bool, bool]:
+    def progress(self) -> tuple[int, int, bool, bool | None]:
         return self._steps, self._streak, self._compiled, self._captured
 
-    def resume(self, steps: int, streak: int, compiled: bool, captured: bool = False) -> None:
+    def resume(
+        self, steps: int, streak: int, compiled: bool, captured: bool | None = False
+    ) -> None:
         """Count on from another run's `progress`, and take its form from the next step."""
         self._steps, self._streak = steps, max(streak, self._streak)
         self._compiled = compiled and self._compile_at < math.inf
         self._captured = captured and self._capture_at <= steps
+
+    def outdate(self) -> None:
+        """The model has changed, so that its step has to be captured again."""
+        if self._taken.captured:
+            if self._steps - self._outdated_at < _SETTLED:
+                self._captured = None
+            self._outdated_at, self._taken = self._steps, Form(self._taken.compiled)
 
     def interrupt(self) -> None:
         """Another shape has run."""
