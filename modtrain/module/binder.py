@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ..context import Context
 from ..engine.base import Engine, Executor
 from ..engine.plan import Plan
@@ -91,7 +93,8 @@ class Binder:
         executor = next((known for known in cache.values() if known.plan == plan), None)
         if executor is None:
             usual = all(shapes[name] == self.usual[device][name] for name in self._inputs.data)
-            executor = self._engine.bind(replica, plan, self._grad_req, usual=usual)
+            with torch.inference_mode(False):  # Its buffers outlive the caller's mode.
+                executor = self._engine.bind(replica, plan, self._grad_req, usual=usual)
         cache[key] = executor
         if len(cache) > SHAPES_PER_DEVICE:
             cache.popitem(last=False)

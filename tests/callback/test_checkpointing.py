@@ -194,6 +194,7 @@ def test_a_resumed_run_compiles_at_the_step_where_the_unbroken_one_does(tmp_path
         return list(compiled_at)
 
     monkeypatch.setitem(policy._WORTH_COMPILING, "cpu", (0, 70_000))
+    monkeypatch.setattr(policy, "_SMALL", 0)
     unbroken = run()
     assert 6 < unbroken[0] < 15
     for step in (5, 17):

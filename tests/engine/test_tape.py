@@ -5,14 +5,16 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import modtrain as mx
 from modtrain.engine.torch.step import Step
 from modtrain.engine.torch.tape import memory
-from modtrain.engine.torch.tape.recording import record
+from modtrain.engine.torch.tape.recording import DependsOnValues, record
 from modtrain.engine.torch.tape.replay import ReplayedStep
 from modtrain.symbol.lowering import lower
 from tests.engine.tapes import Replayed
+from tests.engine.test_torch_models import BATCHES, Convnet, fit
 from tests.models import assert_same_weights, batch, convnet, ready, samples, train
 from tests.ops.cases import CASES
 from tests.ops.test_table import build, on_device, values_for
@@ -119,3 +121,51 @@ def test_a_call_that_both_changes_an_operand_and_returns_a_new_tensor_is_replaye
         return (torch._native_batch_norm_legit(x, None, None, mean, var, True, 0.5, 1e-5)[0],)
 
     Replayed(function, [torch.randn(8, 3)], [torch.rand(3), torch.rand(3)]).check()
+
+
+LOSSES = [F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss, F.soft_margin_loss, F.kl_div]
+LOSSES += [F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.cross_entropy]
+LOSSES += [F.poisson_nll_loss, F.multilabel_soft_margin_loss, F.hinge_embedding_loss]
+
+
+@pytest.mark.filterwarnings("ignore:reduction")
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: loss.__name__)
+def test_a_loss_leaves_its_neighbours_in_memory_alone(loss, reduction, capfd):
+    def function(x, target):
+        y = x.sigmoid()
+        return (loss(y, target, reduction=reduction).sum() + (y * 2).abs().mean(),)
+
+    Replayed(function, [torch.randn(16, 40)], [torch.rand(16, 40)]).check()
+    assert "resized" not in capfd.readouterr().err
+
+
+def test_a_step_on_complex_numbers_is_not_recorded():
+    with pytest.raises(DependsOnValues, match="complex"):
+        Replayed(lambda x: (torch.fft.fft(x).conj().imag,), [torch.randn(8)])
+
+
+def predictors():
+    yield ready(convnet(batch_norm=True), (8, 3, 8, 8)), (3, 8, 8)
+    yield fit(Convnet(batch_norm=True), BATCHES[:1]), BATCHES[0][0].shape[1:]
+
+
+@pytest.mark.parametrize("rows", [8, 5])
+def test_what_is_set_up_in_inference_mode_serves_outside_it(rows):
+    for module, shape in predictors():
+        steps = [batch(*samples(rows, shape))] * 5
+        with torch.inference_mode():
+            inside = module.predict(steps).asnumpy()
+        np.testing.assert_array_equal(module.predict(steps).asnumpy(), inside)
+        train(module, steps)
+
+
+def test_the_callers_autocast_holds_for_as_long_as_it_lasts():
+    for module, shape in predictors():
+        steps = [batch(*samples(8, shape))] * 5
+        found = []
+        for enabled in (True, False, True, False):
+            with torch.autocast("cpu", enabled=enabled):
+                found.append(module.predict(steps).asnumpy())
+        np.testing.assert_array_equal(found[:2], found[2:])
+        assert not np.array_equal(*found[:2])

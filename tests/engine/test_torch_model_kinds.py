@@ -310,6 +310,7 @@ CHANGES = {
     "a write through .data": lambda model: model.fc.weight.data.neg_(),
     "a new parameter": lambda model: setattr(model.fc, "bias", nn.Parameter(torch.ones(4))),
     "another layer": lambda model: setattr(model, "drop", nn.Tanh()),
+    "another forward": lambda model: setattr(model.drop, "forward", torch.sin),
     "a layer in eval mode": lambda model: model.norm.eval(),
     "tuples": lambda model: vars(model.conv).update(dilation=(2, 2), padding=(1, 1)),
 }

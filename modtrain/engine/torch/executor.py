@@ -20,6 +20,8 @@ from .tape.calls import Tape
 from .tape.recording import record
 from .tape.replay import ReplayedStep
 
+AnyStep = Step | GraphedStep | ReplayedStep
+
 
 class TorchExecutor(Executor):
     engine: Any
@@ -35,23 +37,35 @@ class TorchExecutor(Executor):
             mode: Policy(not program.runs_on_host and engine.compile, work)
             for mode, program in self.programs.items()
         }
-        self._compiled: dict[bool, Callable[..., Any]] = {}
-        self._steps: dict[bool, Step | GraphedStep | ReplayedStep] = {}
-        self._stop_capturing()
+        self._device_type = replica.device.type
+        self._compiled: set[bool] = set()
+        self._uncaptured = {mode: self._plain_step(mode) for mode in self.programs}
+        self._steps: dict[bool, AnyStep] = dict(self._uncaptured)
+        self._latest: AnyStep | None = None
         self._has_activations = False
 
     @abstractmethod
     def _program(self, training: bool) -> Program: ...
 
     def forward(self, is_train: bool = False) -> None:
-        self._steps[not is_train].release()
-        if form := self._policies[is_train].count_step():
-            self._take(form, is_train)
-        self.results = self._steps[is_train].forward()
+        if torch.is_autocast_enabled(self._device_type):
+            # A captured step has the types that it was captured with.
+            step: AnyStep = self._uncaptured[is_train]
+        else:
+            if form := self._policies[is_train].count_step():
+                self._let_go()
+                # Or what is made here could not be written to outside the caller's mode.
+                with torch.inference_mode(False):
+                    self._take(form, is_train)
+            step = self._steps[is_train]
+        if step is not self._latest:
+            self._let_go()
+            self._latest = step
+        self.results = step.forward()
         self._has_activations = is_train
 
     def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
-        program, step = self.programs[True], self._steps[True]
+        program = self.programs[True]
         if not out_grads and any(program.needs_out_grad):
             raise needs_out_grads(self.engine)
         if not self._has_activations:
@@ -60,9 +74,12 @@ class TorchExecutor(Executor):
                 raise CallOrderError(
                     "this model may draw random numbers, so each backward() needs its own forward()"
                 )
-            step.forward()
+            self._let_go()
+            self._latest = self._steps[True]
+            self._latest.forward()
+        assert self._latest is not None
         self._has_activations = False
-        step.backward(out_grads or ())
+        self._latest.backward(out_grads or ())
 
     def rest(self) -> None:
         self._let_go()
@@ -94,8 +111,8 @@ class TorchExecutor(Executor):
             self.replica.loss_scale if self.engine.scales_loss else None,
         )
 
-    def _best_step(self, training: bool) -> Step:
-        return self._step(training, self._compiled.get(training, self.programs[training].function))
+    def _plain_step(self, training: bool) -> Step:
+        return self._step(training, self.programs[training].function)
 
     def _may_capture(self, training: bool) -> bool:
         allowance, limit = self.engine.allowance, capture_limit(self.replica.device)
@@ -105,30 +122,27 @@ class TorchExecutor(Executor):
         """None for a step that a replay would get wrong."""
         return record(step)
 
-    def _stop_capturing(self) -> None:
-        self._steps = {mode: self._best_step(mode) for mode in self.programs}
-
     def _let_go(self) -> None:
-        for step in self._steps.values():
-            step.release()
-        self._has_activations = False
+        if self._latest is not None:
+            self._latest.release()
+        self._latest, self._has_activations = None, False
 
     def _take(self, form: Form, training: bool) -> None:
         """Go on in the fastest form that `form` allows, and that can be set up."""
-        self._steps[training] = self._best_step(training)
+        self._steps[training] = self._uncaptured[training]
         attempt, captures = self.engine.attempt, form.captured and self._may_capture(training)
-        on_gpu, step = self.replica.device.type == "cuda", None
+        on_gpu, step = self._device_type == "cuda", None
         # A tape that is worth replaying beats what the compiler makes.
         if captures and not on_gpu:
             step = attempt("recorded steps", lambda: self._replayed(training, form.with_kernels))
         if step is None and form.compiled and self._may_compile():
             attempt("torch.compile", lambda: self._compile(training))
         if captures and on_gpu:
-            step = attempt("CUDA graphs", lambda: GraphedStep(self._best_step(training)))
-        self._steps[training] = step or self._best_step(training)
+            step = attempt("CUDA graphs", lambda: GraphedStep(self._uncaptured[training]))
+        self._steps[training] = step or self._uncaptured[training]
 
     def _replayed(self, training: bool, kernels: bool) -> ReplayedStep | None:
-        step = self._step(training, self.programs[training].function)
+        step = self._plain_step(training)
         if (tape := self._record(step)) is None:
             return None
         if kernels:
@@ -144,5 +158,6 @@ class TorchExecutor(Executor):
         if training not in self._compiled:
             key = (self.replica.device, tuple(self.plan.inputs.values()), tuple(self.grad_req))
             function = self.engine.compiled(training, self.term is not None, key)
-            self._step(training, function).rehearse()
-            self._compiled[training] = function
+            (step := self._step(training, function)).rehearse()
+            self._uncaptured[training] = step
+            self._compiled.add(training)

@@ -45,7 +45,7 @@ class NetworkExecutor(TorchExecutor):
             self._settings.have_changed() or self._captured_at != self._model_state()
         ):
             self._settings = None
-            self._stop_capturing()
+            self._steps = dict(self._uncaptured)
             for policy in self._policies.values():
                 policy.outdate()
         super().forward(is_train)
@@ -77,7 +77,7 @@ class NetworkExecutor(TorchExecutor):
         if self._settings is None or self.replica.device.type != "cuda":
             return self._settings is not None
         # A CUDA graph needs no tape, but what could not be recorded it would get wrong too.
-        return self._record(self._step(training, self.programs[training].function)) is not None
+        return self._record(self._plain_step(training)) is not None
 
     def _record(self, step: Step) -> Tape | None:
         try:

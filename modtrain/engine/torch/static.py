@@ -44,13 +44,13 @@ class Settings:
             for name, value in table.items()
             if (_is_plain(value) or callable(value)) and name != "training"
         ]
-        self._sizes = [(module._modules, len(module._modules)) for module in modules]
+        self._sizes = [(t, len(t)) for module in modules for t in (vars(module), module._modules)]
         self._hooks = _hooks(modules)
 
     def have_changed(self) -> bool:
         return (
             any(table.get(name) is not value for table, name, value in self._places)
-            or any(len(layers) != size for layers, size in self._sizes)
+            or any(len(table) != size for table, size in self._sizes)
             or any(self._hooks)
         )
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
+import modtrain as mx
+from modtrain.engine.jax import pooling
 from modtrain.engine.jax.pooling import with_quick_pooling
 
 
@@ -32,3 +34,16 @@ def test_ties_go_to_the_same_cell(shape, window, strides, padding, is_rewritten)
     quick = jax.jit(with_quick_pooling(gradient))
     np.testing.assert_array_equal(quick(given)["data"], gradient(given)["data"])
     assert ("select_and_scatter" not in quick.lower(given).as_text()) == is_rewritten
+
+
+def test_a_module_on_the_cpu_trains_through_it(monkeypatch):
+    class Pooled(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.max_pool(nn.Dense(3)(x), (2,), (2,)).sum(1)
+
+    calls, own = [], pooling._replaced
+    monkeypatch.setattr(pooling, "_replaced", lambda equation: calls.append(1) or own(equation))
+    batches = [(np.ones((4, 6, 2), np.float32), np.zeros(4))]
+    mx.mod.Module(Pooled(), loss="cross_entropy").fit(batches, num_epoch=1)
+    assert calls == [1]

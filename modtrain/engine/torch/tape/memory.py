@@ -32,9 +32,10 @@ class Arena:
         self._advise("MADV_HUGEPAGE")
         if self.size >= _WORTH_RELEASING:
             _trim_heap()
-        storage = torch.frombuffer(self._memory, dtype=torch.uint8).untyped_storage()
         for block, start in starts.items():
-            block.storage, block.start = storage, start
+            # A storage that ends with the block, so that torch refuses to write past it.
+            own = torch.frombuffer(self._memory, dtype=torch.uint8, count=block.size, offset=start)
+            block.storage = own.untyped_storage()
 
     def release(self) -> None:
         """Give a large arena's pages back to the system. Its addresses stay valid."""

@@ -19,6 +19,18 @@ Named = tuple[str, Callable[[], Any]]
 # What a function that is given its result's tensor need not be told.
 _TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
 
+# Beside the element-wise ones, these are known to write only their result into a given tensor.
+# Others, such as the losses, first resize it to use as scratch space.
+_WITH_GRADIENTS = (
+    *("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d"),
+    *("hardtanh", "leaky_relu", "elu", "gelu", "silu", "hardswish", "threshold"),
+)
+_WRITE_IN_PLACE = frozenset(
+    {"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "arange", "index_select", "gather"}
+    | {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
+    | {name + part for name in _WITH_GRADIENTS for part in ("", "_backward")}
+)
+
 
 class ReplayedStep:
     """Does what `step` did for `tape`. Its variables and gradients never move."""
@@ -61,7 +73,9 @@ def _named(call: Call) -> Named:
         return op.name, op.bind([*kwargs.values(), *results])
     if call.operands >= blocks(call.results):
         return str(op), partial(op._op, *args, **kwargs)
-    if (variant := _out_variant(op)) and len(results) == len(op._schema.returns):
+    if op in (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default):
+        return str(op), partial(results[0].copy_, args[0])
+    if variant := _out_variant(op):
         formals = variant._schema.arguments
         outs = dict(zip((each.name for each in formals if each.is_out), results, strict=True))
         kept = {each.name: kwargs[each.name] for each in formals if each.name in kwargs}
@@ -79,17 +93,17 @@ def _call_and_copy(function: Callable[[], Any], results: Sequence[torch.Tensor |
 
 @cache
 def _out_variant(op: Any) -> Any:
-    """The overload of `op` that writes its results into given tensors, if there is one."""
+    """The overload of `op` that writes its results into given tensors, if that is safe to use."""
 
     def operands(overload: Any) -> list[str]:
         arguments = (each for each in overload._schema.arguments if not each.is_out)
         return [str(each.type) for each in arguments if each.name not in _TAKEN_FROM_OUT]
 
-    # Of the others with several results, some leave one out, and some resize what they are given.
-    count = 2 if op is torch.ops.aten.max_pool2d_with_indices.default else 1
+    if torch.Tag.pointwise not in op.tags and op.overloadpacket.__name__ not in _WRITE_IN_PLACE:
+        return None
     for name in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, name)
         outs = [str(each.type) for each in variant._schema.arguments if each.is_out]
-        if outs == ["Tensor"] * count and operands(variant) == operands(op):
-            return variant if len(op._schema.returns) == count else None
+        if outs == ["Tensor"] * len(op._schema.returns) and operands(variant) == operands(op):
+            return variant
     return None
