@@ -289,6 +289,7 @@ def kernels_of(module, training=True):
 @pytest.fixture
 def soon(monkeypatch):
     monkeypatch.setattr(policy, "_WORTH_KERNELS", (5, 0))
+    monkeypatch.setattr(policy, "_REPAYS_RECORDING", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
 
 

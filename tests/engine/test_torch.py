@@ -94,6 +94,7 @@ RECORDED, WITH_KERNELS = Form(captured=True), Form(captured=True, with_kernels=T
     [
         (10**4, 50, {3: RECORDED}),
         (10**6, 50, {3: RECORDED, 50: WITH_KERNELS}),
+        (2 * 10**6, 50, {25: WITH_KERNELS}),
         (10**8, 50, {8: WITH_KERNELS}),
         (10**6, 1, {}),
     ],

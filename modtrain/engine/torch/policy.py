@@ -25,6 +25,9 @@ _SHARE_OF_KERNELS = 0.15
 # steps, and this many activations in all.
 _WORTH_KERNELS = (8, 5e7)
 
+# A tape without them is made only if it will serve for this many steps.
+_REPAYS_RECORDING = 40
+
 # A model whose settings change again within this many steps is not worth capturing anew.
 _SETTLED = 20
 
@@ -79,7 +82,8 @@ class Policy:
             if has_kernels:
                 steps, in_all = _WORTH_KERNELS
                 self._kernels_at = max(steps, in_all / max(activations, 1))
-            self._capture_at = 0 if is_worth_replaying(activations) else self._kernels_at
+            is_early = is_worth_replaying(activations) and self._kernels_at > _REPAYS_RECORDING
+            self._capture_at = 0 if is_early else self._kernels_at
 
     def count_step(self) -> Form | None:
         """Count a step that is about to run, and give its form if that is not the last one's."""
