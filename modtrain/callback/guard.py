@@ -45,6 +45,8 @@ class GradientGuard(Callback):
         self._unbounded = {name for name, state in states if as_tensor(state).isinf().any()}
 
     def _inspect(self, run: Run, gradients: Gradients) -> None:
+        if gradients.arrays[0].is_cpu and self._is_well_within_bounds(gradients):
+            return
         sums = _absolute_sums(gradients.arrays)
         excused = (
             torch.zeros_like(sums[0]) if gradients.is_excused is None else gradients.is_excused
@@ -56,6 +58,13 @@ class GradientGuard(Callback):
         self._unread.append(_Reading(run.step + 1, gradients, values, arrival))
         while self._unread and ((event := self._unread[0].arrival) is None or event.query()):
             self._judge(self._unread.popleft())
+
+    def _is_well_within_bounds(self, gradients: Gradients) -> bool:
+        """The 2-norm is quicker. The 1-norm is between it and `sqrt(count)` times as much."""
+        _, arrays, rescale, _ = gradients
+        norm = abs(rescale) * math.sqrt(sum([array.dot(array).item() for array in arrays]))
+        count = sum(map(torch.numel, arrays))
+        return 2 * self.min_mean * count < norm < self.max_mean * math.sqrt(count) / 2
 
     def _verify(self, run: Run) -> None:
         while self._unread:

@@ -1,10 +1,14 @@
 import re
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import modtrain as mx
 from modtrain.callback import Checkpoint, GradientGuard
+from modtrain.callback.base import Gradients
 from modtrain.errors import GradientError
 from tests.models import assert_same_weights, batch, cpus, mlp, ready, samples, train, weights
 
@@ -112,3 +116,13 @@ def test_it_guards_only_the_fit_that_it_was_given_to():
     with pytest.raises(GradientError):
         module.fit(BATCHES, num_epoch=1, callbacks=[GradientGuard(min_mean=10)])
     assert module.fit(BATCHES, num_epoch=1)[-1]["step"] == 6
+
+
+@pytest.mark.parametrize("nonzero", [1, 100, 10_000])
+@pytest.mark.parametrize("mean", [1e-5, 0.9e-3, 1.1e-3, 1, 900, 1100, 1e30])
+def test_only_the_mean_counts_however_it_is_spread(mean, nonzero):
+    values = torch.zeros(10_000)
+    values[:nonzero] = -4 * mean * len(values) / nonzero
+    gradients = Gradients(["a", "b"], list(values.chunk(2)), 0.25, None)
+    with nullcontext() if 1e-3 < mean < 1e3 else pytest.raises(GradientError):
+        GradientGuard(1e-3, 1e3)._inspect(SimpleNamespace(step=0), gradients)
