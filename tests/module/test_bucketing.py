@@ -210,9 +210,11 @@ def test_memory_is_kept_for_a_bounded_share_of_the_buckets(monkeypatch):
         key: each._exec_group.execs[0].plan.activations for key, each in plain._buckets.items()
     }
     monkeypatch.setattr(policy, "_RECORDED_IN_ALL", sizes[2] + sizes[3])
+    monkeypatch.setattr(policy, "_WORTH_KERNELS", (3, 0))
     module = train(bucketed(), batches(lengths=lengths))
     executors = {key: each._exec_group.execs[0] for key, each in module._buckets.items()}
     assert {k for k, e in executors.items() if isinstance(e._steps[True], ReplayedStep)} == {2, 3}
+    assert all(name.startswith("aten") for name, _ in executors[2]._steps[True].forward_calls)
     assert {key for key, executor in executors.items() if executor.results} == {5}
     assert_same_weights(module, plain, tolerance=0)
 

@@ -32,13 +32,15 @@ class TorchExecutor(Executor):
     ) -> None:
         super().__init__(engine, replica, plan, grad_req)
         self.programs = {mode: self._program(mode) for mode in (False, True)}
-        work = Work(replica.device, plan.activations, usual, engine.has_kernels(plan.activations))
+        # A resumed run may give its tapes to other buckets, so theirs must not round differently.
+        has_kernels = engine.allowance is None and engine.has_kernels(plan.activations)
+        work = Work(replica.device, plan.activations, usual, has_kernels)
         self._policies = {
             mode: Policy(not program.runs_on_host and engine.compile, work)
             for mode, program in self.programs.items()
         }
         self._device_type = replica.device.type
-        self._compiled: set[bool] = set()
+        self._compiled: dict[bool, Callable[..., Any]] = {}
         self._uncaptured = {mode: self._plain_step(mode) for mode in self.programs}
         self._steps: dict[bool, AnyStep] = dict(self._uncaptured)
         self._latest: AnyStep | None = None
@@ -138,7 +140,9 @@ class TorchExecutor(Executor):
         if step is None and form.compiled and self._may_compile():
             attempt("torch.compile", lambda: self._compile(training))
         if captures and on_gpu:
-            step = attempt("CUDA graphs", lambda: GraphedStep(self._uncaptured[training]))
+            # A new step, whose leaves autograd has not yet seen on another stream.
+            function = self._compiled.get(training, self.programs[training].function)
+            step = attempt("CUDA graphs", lambda: GraphedStep(self._step(training, function)))
         self._steps[training] = step or self._uncaptured[training]
 
     def _replayed(self, training: bool, kernels: bool) -> ReplayedStep | None:
@@ -160,4 +164,4 @@ class TorchExecutor(Executor):
             function = self.engine.compiled(training, self.term is not None, key)
             (step := self._step(training, function)).rehearse()
             self._uncaptured[training] = step
-            self._compiled.add(training)
+            self._compiled[training] = function
