@@ -16,8 +16,10 @@ class Collective:
         self._total: torch.Tensor | None = None
 
     def sum(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The sum of two or more, on the first device. Each buffer keeps its own values."""
+        """The sum, on the first device. Each buffer keeps its own values."""
         first, *others = buffers
+        if not others:
+            return first
         if self._total is None:
             self._total = torch.empty_like(first)
         if self._use_nccl:

@@ -192,7 +192,7 @@ class BaseModule(Steps):
         refuse(sparse_row_id_fn=sparse_row_id_fn)
         self._require("predict", params=True)
         source = one_pass(eval_data, reset=reset, limit=num_batch)
-        for nbatch, (batch, _) in enumerate(self._batches(source, labels_optional=True)):
+        for nbatch, batch in enumerate(self._batches(source, labels_optional=True)):
             self.forward(batch.source, is_train=False)
             yield self._drop_padded_rows(self.get_outputs()), nbatch, batch.source
 
@@ -221,11 +221,11 @@ class BaseModule(Steps):
         merged = [loop.concatenate(arrays, self._output_axis(i)) for i, arrays in by_output]
         return merged[0] if len(merged) == 1 and not always_output_list else merged
 
-    def _batches(self, source: Any, *, labels_optional: bool) -> Iterator[tuple[Batch, int]]:
-        """The batches of `source` that hold any samples, as they are to run, and how many."""
+    def _batches(self, source: Any, *, labels_optional: bool) -> Iterator[Batch]:
+        """The batches of `source` that hold any samples, as they are to run."""
         for item in source:
             batch = self._read(item, labels_optional=labels_optional)
             if batch.samples():
                 batch = self._rows_to_run(batch)
                 self.prepare(batch.source)
-                yield batch, batch.samples()
+                yield batch

@@ -225,18 +225,14 @@ class DataParallelExecutorGroup(GroupViews):
 
     def summed_gradients(self) -> torch.Tensor:
         """The flat sum of all devices' gradients, on the first device."""
-        first, *others = self.replicas
-        if not (first.has_gradients or any(other.has_gradients for other in others)):
+        if not any(replica.has_gradients for replica in self.replicas):
             raise CallOrderError("call forward() and backward() before update()")
         self.engine.wait()
-        if not others:
-            return first.grads.flat
         return self._collective.sum([replica.grads.flat for replica in self.replicas])
 
     def broadcast_params(self) -> None:
         """Give every device the first one's parameters."""
-        if len(self.replicas) > 1:
-            self._collective.broadcast([replica.params.flat for replica in self.replicas])
+        self._collective.broadcast([replica.params.flat for replica in self.replicas])
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         """Add the last forward pass to `eval_metric`, leaving padded rows out."""

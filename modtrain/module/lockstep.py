@@ -26,23 +26,18 @@ def sharing_scores(are_shared: bool) -> Iterator[bool]:
         _scores_are_shared.set(before)
 
 
-def in_step(
-    batches: Iterator[tuple[Batch, int]], workers: Workers
-) -> Iterator[tuple[Batch | None, int]]:
-    """Each batch, with the samples that all workers have in that step in place of its own.
+def in_step(batches: Iterable[Batch], workers: Workers) -> Iterator[tuple[Batch | None, int]]:
+    """Each batch, with the samples that all workers have in that step.
 
     A worker whose batches have ended gets None until the last worker's have too.
     """
-
-    def together() -> Iterator[tuple[Batch | None, int]]:
-        while True:
-            batch, own = next(batches, (None, 0))
-            (samples,) = workers.count(own)
-            if not samples:
-                return
-            yield batch, samples
-
-    return batches if workers.size == 1 else together()
+    own = iter(batches)
+    while True:
+        batch = next(own, None)
+        (samples,) = workers.count(batch.samples() if batch else 0)
+        if not samples:
+            return
+        yield batch, samples
 
 
 def unless_empty(fetch: Callable[[], Iterable[Any]], workers: Workers) -> Iterator[Any]:

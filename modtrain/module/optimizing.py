@@ -180,12 +180,10 @@ class Optimizing:
     def _update(self, group: DataParallelExecutorGroup, gradients: torch.Tensor) -> None:
         if group.grad_req is not self._grad_req:
             self._serve(group)
-        if self.waiting is not None:
-            self.waiting.append(Update(self, group, gradients))
-        elif self.loss_scale or self.inspectors or self.options.clip_norm < math.inf:
+        if self.waiting is None:
             carry_out([Update(self, group, gradients)])
         else:
-            self.take_step(group, gradients, None)
+            self.waiting.append(Update(self, group, gradients))
 
     def _mean_rescale(self, group: DataParallelExecutorGroup) -> float:
         """The `rescale_grad` that turns a step's sum over rows into their mean."""

@@ -59,8 +59,8 @@ class Adam(MomentRule):
     def _apply(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], step: Step) -> None:
         rate = step.lr * (1 - self.beta2**step.t) ** 0.5 / (1 - self.beta1**step.t)
         betas = self.beta1, float(np.float32(self.beta2))  # As MXNet's kernel has it.
-        move = fused_adam if step.may_fuse and max(betas) < 1 else _plain_adam
-        move(weight, self._gradient(grad, weight, step.wd), states, betas, self.epsilon, rate)
+        scratch = self._gradient(grad, weight, step.wd)
+        _move(weight, scratch, states, betas, self.epsilon, rate, step.may_fuse)
 
 
 @built_in
@@ -96,8 +96,7 @@ class AdamW(MomentRule):
         correction = (1 - self.beta2**step.t) ** 0.5
         rate = step.lr * correction / (1 - self.beta1**step.t)
         betas, epsilon = (self.beta1, self.beta2), self.epsilon * correction
-        move = fused_adam if step.may_fuse and max(betas) < 1 else _plain_adam
-        move(weight, self._gradient(grad, weight), states, betas, epsilon, rate)
+        _move(weight, self._gradient(grad, weight), states, betas, epsilon, rate, step.may_fuse)
 
 
 @built_in
@@ -212,15 +211,19 @@ class FTML(MomentRule):
         torch.div(z.addcmul_(d, weight, value=-1), d, out=weight).neg_()
 
 
-def _plain_adam(
+def _move(
     weight: Tensor,
     scratch: Tensor,
     states: Sequence[Tensor],
     betas: tuple[float, float],
     epsilon: float,
     rate: float,
+    may_fuse: bool,
 ) -> None:
     """Move the means by the gradient in `scratch`, and the weight by their ratio."""
+    if may_fuse and max(betas) < 1:  # At 1, the kernel's correction of the bias divides by zero.
+        fused_adam(weight, scratch, states, betas, epsilon, rate)
+        return
     mean, var = states
     mean.lerp_(scratch, 1 - betas[0])
     var.lerp_(scratch.mul_(scratch), 1 - betas[1])

@@ -12,6 +12,7 @@ from ...errors import ModtrainWarning
 from ...symbol.outline import Shape
 from .kernels.library import is_supported
 from .policy import is_worth_replaying
+from .tape.calls import channels_last
 
 
 class Tuning(ABC):
@@ -34,8 +35,7 @@ class Tuning(ABC):
 
     def strides(self, shape: Shape) -> Shape:
         if self.channels_last and len(shape) == 4:
-            _, channels, height, width = shape
-            return (height * width * channels, 1, width * channels, channels)
+            return channels_last(shape)
         return torch.empty(shape, device="meta").stride()
 
     def attempt(self, speed_up: str, build: Callable[[], Any]) -> Any:

@@ -3,16 +3,13 @@
 // These are bound by memory, so each reads and writes its arrays as few times as it can. Any
 // pointer that stands for an optional part may be null.
 
-#include "basics.h"
+#include "sums.h"
 
 struct Extent {
     long pixels, channels;
 };
 
 namespace {
-
-// Floats are summed over this many rows, and those sums in doubles.
-constexpr long CHUNK = 64;
 
 // The array as a table whose rows hold several pixels, if one is too short for a vector loop.
 struct Table : Extent {
@@ -31,33 +28,13 @@ struct Table : Extent {
     }
 };
 
-// A sum for each channel. Every thread has a row of its own to add to.
-class Sums {
-    const Table& table;
-    const long threads = omp_get_max_threads(), step = table.width + 16;
-    const Scratch<double> rows{threads * step};
-
-public:
-    explicit Sums(const Table& table) : table(table) {}
-
-    double* own() const { return rows + omp_get_thread_num() * step; }
-
-    double of(long channel) const {
-        double total = 0;
-        for (long thread = 0; thread < threads; ++thread)
-            for (long c = channel; c < table.width; c += table.channels)
-                total += rows[thread * step + c];
-        return total;
-    }
-};
-
 }  // namespace
 
 extern "C" void statistics(const Extent* extent, const float* data, double eps, double momentum,
                            float* mean, float* inverse_std, float* running_mean,
                            float* running_var) {
     const Table t(*extent);
-    const Sums values(t), squares(t);
+    const Sums values(t.width, t.channels), squares(t.width, t.channels);
 #pragma omp parallel
     {
         const Scratch<float> first(t.width), second(t.width);
@@ -129,7 +106,7 @@ extern "C" void gradients(const Extent* extent, const float* grad, const float* 
                           const float* inverse_std, const float* gamma, float* data_grad,
                           float* gamma_grad, float* beta_grad, float* gated) {
     const Table t(*extent);
-    const Sums grads(t), products(t);
+    const Sums grads(t.width, t.channels), products(t.width, t.channels);
     const Scratch<float> centre(t.width), nothing(t.width);
     for (long c = 0; c < t.width; ++c) centre[c] = mean[c % t.channels];
     const float* start = rectified ? gated : grad;

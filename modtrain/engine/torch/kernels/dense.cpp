@@ -1,5 +1,6 @@
 // The arithmetic of a fully connected layer so small that BLAS takes as long to set itself up.
 
+#include "sums.h"
 #include "tile.h"
 
 // An array of rows by columns, with its strides.
@@ -96,14 +97,11 @@ extern "C" void product(const Matrix* left_is, const float* left, const Matrix* 
 
 // The sum of a contiguous matrix's rows: a bias's gradient.
 extern "C" void sum_of_rows(long rows, long columns, const float* data, float* sums) {
-    // Floats are summed over this many rows, and those sums in doubles.
-    constexpr long CHUNK = 64;
-    const long threads = omp_get_max_threads(), step = columns + 8;
-    const Scratch<double> totals(threads * step);
+    const Sums totals(columns, columns);
 #pragma omp parallel if (rows * columns > SUMS_WORTH_A_THREAD)
     {
         const Scratch<float> partial(columns);
-        double* own = totals + omp_get_thread_num() * step;
+        double* own = totals.own();
 #pragma omp for schedule(static) nowait
         for (long first = 0; first < rows; first += CHUNK) {
             for (long row = first; row < min(first + CHUNK, rows); ++row) {
@@ -113,8 +111,5 @@ extern "C" void sum_of_rows(long rows, long columns, const float* data, float* s
             for (long c = 0; c < columns; ++c) own[c] += partial[c], partial[c] = 0;
         }
     }
-    for (long c = 0; c < columns; ++c) {
-        for (long thread = 1; thread < threads; ++thread) totals[c] += totals[thread * step + c];
-        sums[c] = totals[c];
-    }
+    for (long c = 0; c < columns; ++c) sums[c] = totals.of(c);
 }
