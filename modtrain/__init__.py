@@ -39,6 +39,7 @@ from . import ndarray as nd
 from . import random as rnd
 from . import symbol as sym
 from . import visualization as viz
+from ._cuda import leave_memory_to_share as _leave_memory_to_share
 from .alias import alias_mxnet
 from .alias import explain_absences as _explain_absences
 from .attribute import AttrScope
@@ -101,3 +102,4 @@ __all__ = [
 ]
 
 _explain_absences()
+_leave_memory_to_share()

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from . import _cuda
 from .errors import ModtrainWarning, WorkerError
 
 T = TypeVar("T")
@@ -102,7 +103,7 @@ class _Team(Workers):
     def _try_nccl(self, device: torch.device) -> Any:
         group, failure = None, ""
         try:
-            with torch.cuda.device(device):
+            with _cuda.current(device):
                 group = dist.new_group(backend="nccl", timeout=self._timeout)
                 dist.all_reduce(one := torch.ones(1, device=device), group=group)
             if one.item() != self.size:
@@ -140,6 +141,12 @@ def join(timeout: float) -> Workers:
 def joined() -> Workers:
     """The workers that this process has joined, or else itself."""
     return _team or ALONE
+
+
+def launch_rank() -> int:
+    """This process's rank, also before it has joined the others."""
+    is_started = dist.is_available() and dist.is_initialized()
+    return dist.get_rank() if is_started else int(os.environ.get("RANK") or 0)
 
 
 def is_first() -> bool:

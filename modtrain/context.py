@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from . import _cuda
 from ._optional import is_mxnet
 from .errors import DeviceError
 
@@ -41,8 +42,7 @@ class Context:
     def empty_cache(self) -> None:
         """Give a GPU's cached memory back to the driver."""
         if self.device_type == "gpu":
-            with torch.cuda.device(torch_device(self)):
-                torch.cuda.empty_cache()
+            _cuda.empty_cache(torch_device(self))
 
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, Context) and not is_mxnet(other, "context.Context"):
@@ -83,7 +83,7 @@ def gpu(device_id: int = 0) -> Context:
 
 def num_gpus() -> int:
     """How many CUDA devices this process can use."""
-    return torch.cuda.device_count()
+    return _cuda.device_count()
 
 
 def current_context() -> Context:
@@ -108,7 +108,7 @@ def torch_device(context: Context) -> torch.device:
     """The torch device behind `context`, or an error that says why there is none."""
     if context.device_type != "gpu":
         return torch.device("cpu")
-    if not torch.backends.cuda.is_built():
+    if not _cuda.is_built():
         raise DeviceError(
             f"{context} needs a CUDA build of PyTorch, but torch {torch.__version__} is CPU-only. "
             "Install a CUDA build of torch (see pytorch.org/get-started), or use cpu() contexts."

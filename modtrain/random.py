@@ -3,18 +3,26 @@
 import json
 import operator
 import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from . import _cuda
 from ._optional import import_mxnet, is_mxnet_loaded
+from ._workers import launch_rank
 from .context import as_context, torch_device
 from .ndarray import random as _sampling
 
 __all__ = ["seed"]
 __all__ += _sampling.__all__
 globals().update(_sampling.FUNCTIONS)
+
+# Far from the small numbers that scripts add to a seed themselves.
+_RANK_STRIDE = 1_000_003
 
 _shuffler: np.random.RandomState | None = None
 _seed_owed_to_mxnet: int | None = None
@@ -23,8 +31,9 @@ _seed_owed_to_mxnet: int | None = None
 def seed(seed_state: int, ctx: Any = "all") -> None:
     """Seed initializers, random operators and shuffles, on every engine.
 
-    With a context as `ctx`, only that device's generator is seeded. As in MXNet, NumPy's own
-    generator is left alone.
+    Each GPU of each worker draws numbers of its own. With a context as `ctx`, only that device's
+    generator is seeded, and gives the same numbers whichever device it is. As in MXNet, NumPy's
+    own generator is left alone.
     """
     global _shuffler, _seed_owed_to_mxnet
     try:
@@ -32,18 +41,39 @@ def seed(seed_state: int, ctx: Any = "all") -> None:
     except TypeError:
         raise ValueError(f"seed_state must be an integer, but is {seed_state!r}") from None
 
+    rank = 0
     if isinstance(ctx, str) and ctx == "all":
         torch.manual_seed(value)
+        # The first GPU of a lone process keeps PyTorch's seed, and so a hand-written loop's draws.
+        rank = launch_rank()
+        _cuda.seed(lambda gpu: value | gpu << 32 | rank << 40)
         _shuffler = np.random.RandomState(value)
     elif (device := torch_device(as_context(ctx))).type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(value)
+        _cuda.seed_one(device, value)
     else:
         torch.default_generator.manual_seed(value)
 
-    _seed_owed_to_mxnet = value
+    _seed_owed_to_mxnet = value + rank * _RANK_STRIDE  # It mixes the device in by itself.
     if is_mxnet_loaded():
         pass_seed_to_mxnet()
+
+
+@contextmanager
+def apart(rank: int) -> Iterator[None]:
+    """Within `with`, the CPU's generator gives numbers that are this worker's own.
+
+    Afterwards it is as on every other worker that was seeded alike, as they may rely on one order
+    of the data to share it out.
+    """
+    shared = torch.get_rng_state()
+    own = torch.default_generator.manual_seed(zlib.crc32(shared.numpy().data, rank)).get_state()
+    try:
+        yield
+    finally:
+        has_drawn = not torch.equal(own, torch.get_rng_state())
+        torch.set_rng_state(shared)
+        if has_drawn:
+            torch.rand((), device="cpu")
 
 
 def pass_seed_to_mxnet() -> None:
@@ -68,10 +98,9 @@ def shuffle(data: Any, **kwargs: Any) -> Any:
 
 def get_state() -> dict[str, Any]:
     """The state of each generator that training may draw from, in plain values."""
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return {
         "torch": torch.get_rng_state().numpy().tobytes(),
-        "cuda": [state.numpy().tobytes() for state in on_gpus],
+        "cuda": [state.numpy().tobytes() for state in _cuda.generator_states()],
         "numpy": {"state": _as_text(np.random), "was_seeded": _numpy_was_seeded()},
         "python": json.dumps(random.getstate()),
         "shuffler": None if _shuffler is None else _as_text(_shuffler),
@@ -82,9 +111,7 @@ def set_state(state: dict[str, Any]) -> None:
     """Put the generators back as `get_state` found them. GPUs that are absent are passed over."""
     global _shuffler
     torch.set_rng_state(as_torch_state(state["torch"]))
-    for device, on_gpu in zip(range(torch.cuda.device_count()), state["cuda"], strict=False):
-        torch.cuda.init()  # Or a seed that waits for CUDA to start would be applied after this.
-        torch.cuda.set_rng_state(as_torch_state(on_gpu), device)
+    _cuda.set_generator_states([as_torch_state(each) for each in state["cuda"]])
 
     of_numpy = json.loads(state["numpy"]["state"])
     np.random.mtrand.set_bit_generator(getattr(np.random, of_numpy["bit_generator"])())

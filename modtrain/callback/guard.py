@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._cuda import Download
 from ..errors import GradientError
 from ..ndarray.interop import as_tensor
 from .base import Callback, Gradients, Run
@@ -17,8 +18,7 @@ class _Reading(NamedTuple):
 
     step: int
     gradients: Gradients
-    values: torch.Tensor
-    arrival: torch.cuda.Event | None
+    values: Download
 
 
 class GradientGuard(Callback):
@@ -51,12 +51,9 @@ class GradientGuard(Callback):
         excused = (
             torch.zeros_like(sums[0]) if gradients.is_excused is None else gradients.is_excused
         )
-        values, arrival = torch.stack([*sums, excused]), None
-        if values.is_cuda:
-            stream = torch.cuda.current_stream(values.device)
-            values, arrival = values.to("cpu", non_blocking=True), stream.record_event()
-        self._unread.append(_Reading(run.step + 1, gradients, values, arrival))
-        while self._unread and ((event := self._unread[0].arrival) is None or event.query()):
+        values = Download(torch.stack([*sums, excused]))
+        self._unread.append(_Reading(run.step + 1, gradients, values))
+        while self._unread and self._unread[0].values.has_arrived():
             self._judge(self._unread.popleft())
 
     def _is_well_within_bounds(self, gradients: Gradients) -> bool:
@@ -77,10 +74,8 @@ class GradientGuard(Callback):
                     raise GradientError(f"after step {run.step}, '{name}' holds NaN or infinity")
 
     def _judge(self, reading: _Reading) -> None:
-        if reading.arrival is not None:
-            reading.arrival.synchronize()
         names, arrays, rescale, _ = reading.gradients
-        *sums, is_excused = reading.values.tolist()
+        *sums, is_excused = reading.values.wait().tolist()
         sizes = [array.numel() for array in arrays]
         mean = abs(rescale) * sum(sums) / sum(sizes)
         if is_excused or self.min_mean <= mean <= self.max_mean:

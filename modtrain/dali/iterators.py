@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..io.batch import DataBatch, DataDesc
 from ..io.iterator import DataIter
 from ..io.walks import Place
@@ -66,7 +68,7 @@ class DALIGenericIterator(DataIter):
             last_batch_policy = LastBatchPolicy.FILL if fill_last_batch else LastBatchPolicy.PARTIAL
         policy = as_policy(last_batch_policy)
         self.output_map = output_map
-        outputs = OutputMap(output_map, data_layout, squeeze_labels=squeeze_labels)
+        self._outputs = outputs = OutputMap(output_map, data_layout, squeeze_labels=squeeze_labels)
         built = Pipelines(pipelines)
         outputs.check(built)
         super().__init__(built.batch_size)
@@ -127,6 +129,10 @@ class DALIGenericIterator(DataIter):
         The pipelines need `enable_checkpointing=True`.
         """
         return self._cursor.checkpoints()
+
+    def _pin_batches(self, gpu: torch.device | None) -> bool:
+        self._outputs.pins_for = gpu
+        return True
 
     # What follows is how `io.passes` moves an iterator.
 

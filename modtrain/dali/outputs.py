@@ -36,6 +36,8 @@ class OutputMap:
             )
         self._data_layout = data_layout
         self._squeeze_labels = squeeze_labels
+        self.pins_for: torch.device | None = None
+        """A GPU to which a module will upload the outputs that are on the host."""
 
     def check(self, pipelines: Pipelines) -> None:
         for index, pipeline in enumerate(pipelines.members):
@@ -89,4 +91,4 @@ class OutputMap:
         if self._squeeze_labels and self._tags[position] == LABEL_TAG and shape[-1:] == [1]:
             shape.pop()
         device = torch_device(gpu(pipeline.device_id)) if is_on_gpu(output) else torch.device("cpu")
-        return to_torch(output, (rows, *shape), device)
+        return to_torch(output, (rows, *shape), device, self.pins_for)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _cuda
 from .._optional import import_dali, is_mxnet
 from ..errors import ShapeError
 from ..ndarray.array import NDArray
@@ -51,9 +52,14 @@ def feed_ndarray(dali_tensor: Any, arr: Any, cuda_stream: Any = None) -> None:
         target.copy_(to_torch(dali_tensor, shape, device))
 
 
-def to_torch(source: Any, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+def to_torch(
+    source: Any, shape: tuple[int, ...], device: torch.device, pins_for: torch.device | None = None
+) -> torch.Tensor:
     """A copy of a DALI tensor or tensor list that has this shape and lies on this device."""
-    target = torch.empty(shape, dtype=_dtype_of(source), device=device)
+    if pins_for is None or device.type == "cuda":
+        target = torch.empty(shape, dtype=_dtype_of(source), device=device)
+    else:
+        target = _cuda.pinned_empty(shape, _dtype_of(source), pins_for)
     _copy(source, target)
     return target
 
@@ -90,9 +96,9 @@ def _copy(source: Any, target: torch.Tensor, stream: Any = None) -> None:
         return
     # On torch's stream, the copy comes after whatever last used the target's memory and before
     # whatever reads it next. DALI makes its own stream wait for the copy before reusing the source.
-    stream = torch.cuda.current_stream(target.device) if stream is None else stream
+    stream = _cuda.stream_handle(target.device) if stream is None else stream
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, ctypes.c_void_p):
         handle = ctypes.c_void_p(handle)
-    with torch.cuda.device(target.device):
+    with _cuda.current(target.device):
         source.copy_to_external(address, handle, non_blocking=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -18,7 +18,11 @@ from .allowance import Allowance
 from .losses import LossTerm
 from .plan import Plan
 from .replica import Replica
-from .transfer import Loader
+
+T = TypeVar("T")
+
+Capture = Callable[[str, Callable[[], Any]], Callable[[], None] | None]
+"""From a name and some work, which it runs, to what launches that as a CUDA graph; or to None."""
 
 _PLAINLY = nullcontext()
 
@@ -44,6 +48,8 @@ class Engine(ABC):
     gives_logits = False
     allowance: Allowance | None = None
     bucket = ""
+    devices: Sequence[torch.device] = ()
+    """Those of the module, once it is bound."""
 
     @abstractmethod
     def plan(
@@ -130,11 +136,20 @@ class Executor(ABC):
         """The outputs of the last forward pass, in float32, valid until the next."""
         self.term: LossTerm | None = None
         """The loss, where it is not among the outputs."""
-        self._loader = Loader(replica.device)
 
-    def load(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Copy a shard in, as iterators reuse their buffers. An absent label reads as zeros."""
-        self._loader.load(self._fed, tensors)
+    def start_step(
+        self, shard: Mapping[str, torch.Tensor]
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each input with the tensor of `shard` to fill it from. An absent label reads as zeros."""
+        if self.replica.throttle is not None:
+            self.replica.throttle.start_step()
+        pairs = []
+        for name, buffer in self._fed.items():
+            if name in shard:
+                pairs.append((buffer, shard[name]))
+            else:
+                buffer.zero_()
+        return pairs
 
     @abstractmethod
     def forward(self, is_train: bool = False) -> None:
@@ -143,6 +158,19 @@ class Executor(ABC):
     @abstractmethod
     def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
         """Write or add to `gradients`, and move the auxiliary states."""
+
+    @property
+    def is_graphed(self) -> bool:
+        """Whether the last forward pass was a CUDA graph, whose `results` never move."""
+        return False
+
+    def side_graph(self, key: Hashable, make: Callable[[Capture], T]) -> T | None:
+        """What `make` gave for `key`, which is kept for as long as the graphs of the last pass.
+
+        It is for work on `inputs` and `results` that a step `is_graphed` would otherwise launch
+        kernel by kernel. Work that is rare is not worth it, so the first call gives None.
+        """
+        raise NotImplementedError
 
     def skip_backward(self) -> None:
         """Leave the gradients of a step without rows."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .. import _cuda
 from ..errors import ModtrainWarning
 
 
@@ -23,7 +24,7 @@ class Collective:
         if self._total is None:
             self._total = torch.empty_like(first)
         if self._use_nccl:
-            torch.cuda.nccl.reduce(list(buffers), output=self._total, root=0)
+            _cuda.nccl_sum(buffers, self._total)
             return self._total
         torch.add(first, others[0].to(first.device), out=self._total)
         for other in others[1:]:
@@ -33,7 +34,7 @@ class Collective:
     def broadcast(self, buffers: Sequence[torch.Tensor]) -> None:
         """Copy the first buffer over the others."""
         if self._use_nccl:
-            torch.cuda.nccl.broadcast(list(buffers), root=0)
+            _cuda.nccl_broadcast(buffers)
         else:
             for other in buffers[1:]:
                 other.copy_(buffers[0])
@@ -44,12 +45,10 @@ def _nccl_works(devices: Sequence[torch.device]) -> bool:
     if any(device.type != "cuda" for device in devices) or len(set(devices)) < len(devices):
         return False
     try:
-        from torch.cuda import nccl
-
         ones = [torch.ones(4, device=device) for device in devices]
         total = torch.zeros_like(ones[0])
-        nccl.reduce(ones, output=total, root=0)
-        nccl.broadcast([total, *ones[1:]], root=0)
+        _cuda.nccl_sum(ones, total)
+        _cuda.nccl_broadcast([total, *ones[1:]])
         if ones[-1].tolist() != [len(devices)] * 4:
             raise RuntimeError("a trial sum came out wrong")
     except Exception as error:

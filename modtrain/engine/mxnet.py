@@ -3,6 +3,8 @@
 The replica's flat buffers are lent to MXNet through DLPack, and copied to and from the executor's
 own arrays at each step. The executor cannot work on them directly: on the CPU, inference repacks
 weights in place into oneDNN's layouts.
+
+On a GPU, MXNet's streams know nothing of torch's, so the host waits at each change of hands.
 """
 
 import os
@@ -13,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from .. import _cuda
 from .._optional import import_mxnet, is_mxnet
 from ..context import Context
 from ..errors import DeviceError, UnsupportedError
@@ -101,7 +104,7 @@ class MXNetEngine(SymbolEngine):
     def live(self, tensor: torch.Tensor, context: Context) -> Any:
         if not self._speaks_mxnet:
             return super().live(tensor, context)
-        _wait_for_torch(tensor.device)
+        _cuda.wait_for_stream(tensor.device)
         return lend_to_mxnet(tensor)
 
 
@@ -127,7 +130,7 @@ class MXNetExecutor(Executor):
         if not self.results:
             self.results = [self._zeros(shape) for shape in self.plan.outputs]
             self._results = list(map(lend_to_mxnet, self.results))
-        _wait_for_torch(self.replica.device)
+        _cuda.wait_for_stream(self.replica.device)
         for ours, theirs in (*self._arguments.values(), *self._aux.values()):
             ours.copyto(theirs)
         self._native.forward(is_train=is_train)
@@ -138,7 +141,7 @@ class MXNetExecutor(Executor):
         self.results, self._results = (), []
 
     def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
-        _wait_for_torch(self.replica.device)
+        _cuda.wait_for_stream(self.replica.device)
         heads = out_grads and [
             to_mxnet(grad).astype(output.dtype).as_in_context(output.context)
             for grad, output in zip(out_grads, self._native.outputs, strict=True)
@@ -176,9 +179,3 @@ def _pairs(
     ours: Mapping[str, torch.Tensor], theirs: Mapping[str, Any]
 ) -> dict[str, tuple[Any, Any]]:
     return {name: (lend_to_mxnet(ours[name]), theirs[name]) for name in ours if name in theirs}
-
-
-def _wait_for_torch(device: torch.device) -> None:
-    """MXNet's streams know nothing of torch's."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

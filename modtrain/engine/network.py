@@ -48,6 +48,15 @@ class Trial(NamedTuple):
     """In the order in which they ran, each with its own parameters and states."""
 
 
+class LossTrial(NamedTuple):
+    """What a loss did with zeros."""
+
+    shape: Shape | None
+    """Of its value, or None if that is no array."""
+    indices: tuple[ClassLabel, ...] = ()
+    """The labels that it handed to a kernel as class indices, if that kernel checks no range."""
+
+
 class NetworkEngine(Engine):
     """A network's parameters have names and shapes only once `prepare` has seen its inputs."""
 
@@ -74,8 +83,8 @@ class NetworkEngine(Engine):
         """Run the model on zeros and leave no trace, but for making parameters that it lacks."""
 
     @abstractmethod
-    def _try_loss(self, data: tuple[Spec, ...], labels: tuple[Spec, ...]) -> Shape | None:
-        """Likewise in training, with the loss: the shape of that, or None if it is no array."""
+    def _try_loss(self, data: tuple[Spec, ...], labels: tuple[Spec, ...]) -> LossTrial:
+        """Likewise in training, with the loss."""
 
     @abstractmethod
     def own_values(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
@@ -152,6 +161,7 @@ class NetworkEngine(Engine):
         )
 
         classes: list[ClassLabel] = []
+        indices: tuple[ClassLabel, ...] = ()
         if self.loss and all(name in given for name in self.label_names):
             shapes = [given[name] for name in self.label_names]
             shapes = self.loss.label_shapes(shapes, outputs[0], self.usual_class_axis)
@@ -159,7 +169,11 @@ class NetworkEngine(Engine):
             if shapes and self.loss.takes_indices(shapes[0], outputs[0]):
                 count = outputs[0][class_axis(shapes[0], outputs[0], self.usual_class_axis)]
                 classes.append(ClassLabel(self.label_names[0], count, self.loss.ignore_label))
-            self._check_loss(_resized(inputs, described, few), bool(classes))
+            indices = self._check_loss(_resized(inputs, described, few), bool(classes))
+            # A contrastive loss, for one, has as many classes as rows.
+            for more_rows, _ in trials[1:] if indices else ():
+                again = self._check_loss(_resized(inputs, described, more_rows), False)
+                indices = tuple(label for label in indices if label in again)
 
         elements = sum(math.prod(shape or ()) for layer in trial.layers for shape in layer.shapes)
         return Plan(
@@ -171,6 +185,7 @@ class NetworkEngine(Engine):
             activations=elements * rows // few,
             dtypes={name: self._dtypes[name] for name in inputs},
             batch_rows=rows,
+            loss_indices=indices,
         )
 
     def loss_term(self, plan: Plan, inputs: Mapping[str, torch.Tensor]) -> LossTerm | None:
@@ -211,13 +226,16 @@ class NetworkEngine(Engine):
         except ShapeError:
             return [attempt(rows)]
 
-    def _check_loss(self, inputs: Mapping[str, Shape], takes_indices: bool) -> None:
+    def _check_loss(
+        self, inputs: Mapping[str, Shape], takes_indices: bool
+    ) -> tuple[ClassLabel, ...]:
+        """Refuse a loss that fails, and give its `LossTrial.indices`."""
         assert self.loss is not None
         if not callable(self.loss.function):
             self._dtypes[self.label_names[0]] = torch.int64 if takes_indices else torch.float32
         count = len(self.data_names)
         try:
-            shape = self._with_fitting_types(
+            shape, indices = self._with_fitting_types(
                 inputs, lambda specs: self._tried_loss(specs[:count], specs[count:])
             )
         except ShapeError as error:
@@ -227,6 +245,7 @@ class NetworkEngine(Engine):
             raise ShapeError(
                 f"the loss must return a scalar, the mean over its rows, but returned {found}"
             )
+        return indices
 
     def _with_fitting_types(
         self, shapes: Mapping[str, Shape], attempt: Callable[[tuple[Spec, ...]], T]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
@@ -30,6 +31,13 @@ class Plan:
     """The inputs that keep their values from batch to batch."""
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     """The inputs that are not read as float32."""
+    loss_indices: tuple[ClassLabel, ...] = ()
+    """The labels that a loss of the user's own reads as class indices."""
+
+    @cached_property
+    def checked_labels(self) -> tuple[ClassLabel, ...]:
+        """Those that have a range to keep to."""
+        return self.class_labels + self.loss_indices
 
 
 def make_plan(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._cuda import Throttle
 from ..context import Context
 from ..symbol.outline import Shape
 
@@ -69,6 +70,7 @@ class Replica:
     ) -> None:
         self.context = context
         self.device = device
+        self.throttle = Throttle(device) if device.type == "cuda" else None
         self.params = FlatArrays(params, device)
         self.aux = FlatArrays(aux, device)
         self.carried: dict[tuple[str, Shape], torch.Tensor] = {}

@@ -57,7 +57,7 @@ def create_network_engine(
     if own == "torch":
         from .torch.network import TorchNetworkEngine
 
-        return TorchNetworkEngine(model, loss, compile, precision)
+        return TorchNetworkEngine(model, loss, contexts, compile, precision)
     from .jax.devices import reserve
     from .jax.engine import JaxEngine
 

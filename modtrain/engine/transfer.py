@@ -1,74 +1,77 @@
-"""Getting a shard onto its device without making the host wait."""
+"""Copying a batch into the buffers of its devices, without waiting for a GPU."""
 
-import warnings
-from collections import deque
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from ..errors import ModtrainWarning
+from .. import _cuda
 
-# How many steps the host may run ahead of a GPU. Each holds one batch in pinned memory.
-_STEPS_AHEAD = 3
+# Up to this many bytes, a copy is too short to be worth a stream or a thread of its own.
+_SMALL = 2**16
 
-
-def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`tensor` on `device`. A host tensor may be overwritten as soon as this returns."""
-    if device.type == "cuda" and tensor.is_cpu:
-        # Always a copy: even a pinned source may be reused before the GPU has read it.
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        return pinned.copy_(tensor).to(device, non_blocking=True)
-    return tensor.to(device)
+# Each staging thread copies about this many bytes at a time.
+_PIECE = 2**22
 
 
-class Loader:
-    """Fills an executor's inputs. Uploads run on their own stream, beside the previous step."""
+def fill(pairs: Iterable[tuple[Tensor, Tensor]], *, handed_over: bool = False) -> None:
+    """Copy the second tensor of each pair into the first, changing type and layout.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = _side_stream(device) if device.type == "cuda" else None
-        self._steps: deque[torch.cuda.Event] = deque()
-
-    def load(
-        self, buffers: Mapping[str, torch.Tensor], sources: Mapping[str, torch.Tensor]
-    ) -> None:
-        """Copy each source into its buffer, changing type and layout; zero the other buffers."""
-        if self._stream is not None:
-            sources = self._upload({n: t for n, t in sources.items() if n in buffers}, self._stream)
-        for name, buffer in buffers.items():
-            if (source := sources.get(name)) is None:
-                buffer.zero_()
-            else:
-                buffer.copy_(source if source.ndim == buffer.ndim else source.reshape(buffer.shape))
-
-    def _upload(
-        self, sources: Mapping[str, torch.Tensor], side: torch.cuda.Stream
-    ) -> dict[str, torch.Tensor]:
-        main = torch.cuda.current_stream(self._device)
-        self._steps.append(main.record_event())
-        if len(self._steps) > _STEPS_AHEAD:
-            self._steps.popleft().synchronize()
-        with torch.cuda.stream(side):
-            uploads = {n: to_device(t, self._device) for n, t in sources.items() if t.is_cpu}
-        main.wait_stream(side)
-        for upload in uploads.values():
-            upload.record_stream(main)
-        return {**sources, **uploads}
+    The sources may be overwritten once this returns, unless they are `handed_over`: those that
+    are pinned are then uploaded from where they lie.
+    """
+    uploads = []
+    for buffer, source in pairs:
+        if source.ndim != buffer.ndim:
+            source = source.reshape(buffer.shape)
+        if source.is_cuda:
+            buffer.copy_(source)
+            _cuda.keep_alive(source, source.device)
+        elif not buffer.is_cuda:
+            buffer.copy_(source)
+        elif source.nbytes <= _SMALL:
+            buffer.copy_(_cuda.pinned_like(buffer, buffer.device).copy_(source), non_blocking=True)
+        else:
+            uploads.append(_Upload(buffer, source, handed_over))
+    for upload in uploads:
+        upload.finish()
 
 
-_side_streams: dict[torch.device, torch.cuda.Stream | None] = {}
+class _Upload:
+    """A large copy from the host. Threads stage it in pinned memory, beside the other GPUs'."""
+
+    def __init__(self, buffer: Tensor, source: Tensor, handed_over: bool) -> None:
+        self._buffer, self._pinned = buffer, source
+        self._staging: list[Future[None]] = []
+        if handed_over and source.is_pinned():
+            return
+        # What is sent is the narrower type: bytes of pixels, or NumPy's doubles as floats.
+        dtype = min(source.dtype, buffer.dtype, key=lambda each: each.itemsize)
+        self._pinned = _cuda.pinned_like(source, buffer.device, dtype)
+        if torch.bfloat16 in (source.dtype, dtype):
+            self._pinned.copy_(source)
+            return
+        # NumPy keeps to the calling thread, where torch would start a team for each.
+        count = min(len(source), -(-source.nbytes // _PIECE))
+        pieces = (np.array_split(each.numpy(), count) for each in (self._pinned, source))
+        for target, values in zip(*pieces, strict=True):
+            self._staging.append(_threads().submit(np.copyto, target, values, "unsafe"))
+
+    def finish(self) -> None:
+        """Queue the copy, to run beside the step that the GPU is still at."""
+        for piece in self._staging:
+            piece.result()
+        device = self._buffer.device
+        (sent,) = _cuda.on_copy_stream(device, lambda: [self._pinned.to(device, non_blocking=True)])
+        self._buffer.copy_(sent)
+        _cuda.keep_alive(self._pinned, device)
 
 
-def _side_stream(device: torch.device) -> torch.cuda.Stream | None:
-    """One stream a device, as the allocator keeps a pool of memory for each."""
-    if device not in _side_streams:
-        try:
-            stream = torch.cuda.Stream(device)
-            with torch.cuda.stream(stream):
-                to_device(torch.zeros(1), device)
-            _side_streams[device] = stream
-        except Exception as error:
-            message = f"copies to {device} will not overlap with compute: {error}"
-            warnings.warn(message, ModtrainWarning, stacklevel=2)
-            _side_streams[device] = None
-    return _side_streams[device]
+@cache
+def _threads() -> ThreadPoolExecutor:
+    # More would not find more bandwidth.
+    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "modtrain-staging")

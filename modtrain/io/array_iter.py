@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import random
+from .. import _cuda, random
 from .._optional import is_mxnet
 from ..context import as_context
 from ..errors import CallOrderError, ShapeError
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
+from ..symbol.rows import with_rows
 from .arguments import whole_number
 from .batch import DataDesc
 from .iterator import DataIter
@@ -36,6 +37,8 @@ class NDArrayIter(DataIter):
 
     _ordered_until = 0
     """Rows before this are in their stored order. An iterator that is unpickled may not say."""
+
+    _pins_for: torch.device | None = None
 
     def __init__(
         self,
@@ -116,6 +119,10 @@ class NDArrayIter(DataIter):
     def _batch_count(self) -> int:
         return self._end // self.batch_size
 
+    def _pin_batches(self, gpu: torch.device | None) -> bool:
+        self._pins_for = gpu
+        return True
+
     def _place(self) -> Place:
         return {
             "setup": {
@@ -161,9 +168,9 @@ class NDArrayIter(DataIter):
         start, count = self.cursor, self.batch_size
         if not 0 <= start < self._end:
             raise CallOrderError("there is no current batch: iter_next() must return True first")
-        if start + count <= self._ordered_until:
+        if start + count <= self._ordered_until and self._pins_for is None:
             return [array.stretch(start, count) for array in arrays]
-        return [array.take(self._rows[start : start + count]) for array in arrays]
+        return [array.take(self._rows[start : start + count], self._pins_for) for array in arrays]
 
     def _describe(self, arrays: list[tuple[str, NDArray]]) -> list[DataDesc]:
         descriptions = []
@@ -244,8 +251,14 @@ class _Rows:
             return self.take(np.arange(start, start + count))
         return NDArray(self._tensor.narrow_copy(self._axis, start, count), self._context)
 
-    def take(self, rows: np.ndarray) -> NDArray:
+    def take(self, rows: np.ndarray, pins_for: torch.device | None = None) -> NDArray:
+        if self._values is not None and pins_for is not None:
+            shape = with_rows(self._values.shape, self._axis, len(rows))
+            pinned = _cuda.pinned_empty(shape, self._tensor.dtype, pins_for)
+            # In its default mode NumPy would gather into a buffer first.
+            self._values.take(rows, self._axis, pinned.numpy(), mode="clip")
+            return NDArray(pinned, self._context)
         if self._values is not None:
             return NDArray(torch.from_numpy(self._values.take(rows, self._axis)), self._context)
-        index = torch.from_numpy(rows).to(self._tensor.device, non_blocking=True)
+        index = _cuda.to_device(torch.from_numpy(rows), self._tensor.device)
         return NDArray(self._tensor.index_select(self._axis, index), self._context)

@@ -1,13 +1,14 @@
 """Matching labels to predictions, and checking class indices without waiting for a GPU."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._cuda import to_device
 from ..errors import LabelError, ShapeError
 
 __all__: list[str] = []
@@ -84,7 +85,8 @@ class RangeCheck:
     """Finds class indices that are out of range: on the host at once, on a GPU at `finish`."""
 
     def __init__(self) -> None:
-        self._extremes: dict[tuple[torch.device, str, int, int], tuple[Tensor, Tensor]] = {}
+        self.extremes: dict[tuple[Hashable, str, int, int], tuple[Tensor, Tensor]] = {}
+        """The least and the greatest value, by where they lie and what they have to keep to."""
 
     def watch(self, values: Tensor, classes: int, labels: Labels) -> None:
         """Check `values`, in which every ignored label has become -1."""
@@ -102,12 +104,12 @@ class RangeCheck:
 
     def defer(self, low: Tensor, high: Tensor, classes: int, place: str, lowest: int = -1) -> None:
         key = low.device, place, classes, lowest
-        if seen := self._extremes.get(key):
+        if seen := self.extremes.get(key):
             low, high = torch.minimum(seen[0], low), torch.maximum(seen[1], high)
-        self._extremes[key] = low, high
+        self.extremes[key] = low, high
 
     def finish(self) -> None:
-        extremes, self._extremes = self._extremes, {}
+        extremes, self.extremes = self.extremes, {}
         for (_, place, classes, lowest), (low, high) in extremes.items():
             _check_range(low.item(), high.item(), classes, place, lowest)
 
@@ -159,10 +161,4 @@ def mark_ignored(values: Tensor, ignored: Collection[float]) -> Tensor:
 
 def move(values: Tensor, to: Tensor) -> Tensor:
     """`values` on the device of `to`, without waiting for a GPU that receives them."""
-    if values.device == to.device:
-        return values
-    if values.is_cpu and to.is_cuda:
-        # The iterator may refill its own buffer before the copy has run.
-        staged = torch.empty_like(values, pin_memory=True).copy_(values)
-        return staged.to(to.device, non_blocking=True)
-    return values.to(to.device)
+    return values if values.device == to.device else to_device(values, to.device)

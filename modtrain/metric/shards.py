@@ -9,11 +9,13 @@ from ..ndarray import NDArray
 from .base import overrides
 from .composite import CompositeEvalMetric, create, is_streaming, update_any
 from .labels import Ignored, about_model
-from .streaming import Reading, StreamingMetric
+from .streaming import Reading
 
 __all__: list[str] = []
 
 Shards = Sequence[Mapping[str, Tensor]]
+Leaf = tuple[Any, tuple[CompositeEvalMetric, ...]]
+"""A metric that does its own counting, with the composites that hold it."""
 Merged = Callable[[], tuple[dict[str, NDArray], dict[str, NDArray]]]
 
 
@@ -39,38 +41,34 @@ def update_from_shards(
     probabilities take the softmax themselves.
     """
     if is_streaming(metric):
-        metric._commit(_read(metric, labels, outputs, ignored, logits))
+        metric._commit(read_shards((metric, ()), labels, outputs, ignored, logits))
         return
 
     # Built-in metrics all measure before any counts, so a bad label changes none of them.
     measured, others = [], []
-    for leaf, parents in _leaves(metric, ()):
-        if is_streaming(leaf):
-            measured.append((leaf, _read(leaf, labels, outputs, ignored, logits, parents)))
+    for leaf in leaves_of(metric):
+        if is_streaming(leaf[0]):
+            measured.append((leaf[0], read_shards(leaf, labels, outputs, ignored, logits)))
         else:
-            others.append((leaf, parents))
-    for leaf, readings in measured:
-        leaf._commit(readings)
+            others.append(leaf)
+    for built_in, readings in measured:
+        built_in._commit(readings)
 
     if others:
         whole = merged()
         token = about_model.set((ignored, logits))
         try:
-            for leaf, parents in others:
-                update_any(leaf, *_seen_through(parents, *whole))
+            for other, parents in others:
+                update_any(other, *_seen_through(parents, *whole))
         finally:
             about_model.reset(token)
 
 
-def _read(
-    metric: StreamingMetric,
-    labels: Shards,
-    outputs: Shards,
-    ignored: Ignored,
-    logits: bool,
-    parents: Sequence[CompositeEvalMetric] = (),
+def read_shards(
+    leaf: Leaf, labels: Shards, outputs: Shards, ignored: Ignored, logits: bool
 ) -> list[Reading]:
-    readings = []
+    """What a built-in metric measures on each device. Nothing is counted yet."""
+    (metric, parents), readings = leaf, []
     for device, found in enumerate(outputs):
         if found:  # A device that sat the step out may have no outputs at all.
             given = labels[device]
@@ -80,13 +78,10 @@ def _read(
     return readings
 
 
-def _leaves(
-    metric: Any, parents: tuple[CompositeEvalMetric, ...]
-) -> Iterator[tuple[Any, tuple[CompositeEvalMetric, ...]]]:
-    """Each metric that does its own counting, with the composites that hold it."""
+def leaves_of(metric: Any, parents: tuple[CompositeEvalMetric, ...] = ()) -> Iterator[Leaf]:
     if isinstance(metric, CompositeEvalMetric) and not overrides(metric, "update", "update_dict"):
         for child in metric.metrics:
-            yield from _leaves(child, (*parents, metric))
+            yield from leaves_of(child, (*parents, metric))
     else:
         yield metric, parents
 

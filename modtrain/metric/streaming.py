@@ -6,7 +6,7 @@ a tensor.
 """
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,7 +85,7 @@ class StreamingMetric(EvalMetric):
         self._start_over()
 
     def _start_over(self) -> None:
-        self._unread: dict[tuple[int, torch.device], Stats] = {}
+        self._unread: dict[tuple[int, Hashable], Stats] = {}
         self._range = RangeCheck()
         self._local, self._global = _Tally(), _Tally()
         self._cleared = (0.0, 0)

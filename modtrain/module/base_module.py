@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..callback.base import Record, sort_callbacks
 from ..io import DataBatch
 from ..io.normalise import Batch, is_array
 from ..io.passes import one_pass
+from ..io.pinning import pinned_batches
 from ..kvstore import as_kvstore
 from ..metric.shards import as_metric
 from ..metric.sharing import SharedMetric
@@ -167,7 +168,9 @@ class BaseModule(Steps):
             source = unless_empty(
                 partial(one_pass, eval_data, reset=reset, limit=num_batch), workers
             )
-            for batch, _ in in_step(self._batches(source, labels_optional=False), workers):
+            unseen = eval_data if loop.are_built_in(as_list(batch_end_callback)) else None
+            batches = self._batches(source, labels_optional=False, take_over=unseen)
+            for batch, _ in in_step(batches, workers):
                 eval_batch = batch and batch.source
                 if batch is not None:
                     self.forward(eval_batch, is_train=False)
@@ -221,11 +224,23 @@ class BaseModule(Steps):
         merged = [loop.concatenate(arrays, self._output_axis(i)) for i, arrays in by_output]
         return merged[0] if len(merged) == 1 and not always_output_list else merged
 
-    def _batches(self, source: Any, *, labels_optional: bool) -> Iterator[Batch]:
-        """The batches of `source` that hold any samples, as they are to run."""
-        for item in source:
-            batch = self._read(item, labels_optional=labels_optional)
-            if batch.samples():
-                batch = self._rows_to_run(batch)
-                self.prepare(batch.source)
-                yield batch
+    def _batches(
+        self, items: Iterable[Any], *, labels_optional: bool, take_over: Any = None
+    ) -> Iterator[Batch]:
+        """The batches among `items` that hold any samples, as they are to run.
+
+        `take_over` is the iterator that they come from, if no callback of a script will see them.
+        """
+        gpu = None if take_over is None else self._gpu_to_pin_for()
+        with pinned_batches(take_over, gpu) as are_ours:
+            try:
+                for item in items:
+                    batch = self._read(item, labels_optional=labels_optional)
+                    if batch.samples():
+                        batch = self._rows_to_run(batch)
+                        self.prepare(batch.source)
+                        if are_ours:
+                            self._take_over(batch.source)
+                        yield batch
+            finally:
+                self._take_over(None)

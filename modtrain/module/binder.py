@@ -51,7 +51,7 @@ class Binder:
         self._cache: list[OrderedDict[Any, Executor]] = [OrderedDict() for _ in contexts]
         self._latest: Spread | None = None
 
-        devices = [engine.device(context) for context in contexts]
+        devices = engine.devices = [engine.device(context) for context in contexts]
         plan = self._plan(usual[0], contexts[0])
         if replicas is None:
             in_order = sorted(param_names, key=lambda n: (n in fixed_param_names, not _decays(n)))

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from .._cuda import to_device
 from ..context import as_context
 from ..engine.base import Engine
 from ..engine.collective import Collective
 from ..engine.losses import share_out
 from ..engine.replica import Replica
 from ..engine.select import Compile, Precision, create_engine
-from ..engine.transfer import to_device
+from ..engine.transfer import fill
 from ..errors import CallOrderError, LabelError, ShapeError
 from ..io.normalise import Inputs, as_descs, is_array, read_batch
 from ..io.shards import count_rows, shard_shapes, split_rows, unpack
@@ -87,6 +88,9 @@ class DataParallelExecutorGroup(GroupViews):
         self.first_index = 0
         """The optimizer's index for the first parameter."""
         self.watches: Sequence[Watch] = ()
+        self.handed_over: Any = None
+        """A batch to which nobody will write again, so that a GPU may read it at leisure."""
+        self._labels_are_handed_over = False
         self._label_check = LabelCheck()
         self._binder: Binder
         self.bind_exec(data_shapes, label_shapes, shared_group)
@@ -149,25 +153,32 @@ class DataParallelExecutorGroup(GroupViews):
         arrays, form = unpack(batch)
         engine, spread = self.engine, self._binder.spread(form)
         shards = spread.sharding.deal(arrays)
+        unchecked = {}
         if is_train:
             if spread.missing_labels and (self._bound[1] or engine.averages_loss):
                 raise _no_labels(spread.missing_labels)
             for device, executor in spread.busy.items():
-                classes = executor.plan.class_labels
-                self._label_check.check(classes, shards[device], self.contexts[device])
+                unchecked[device] = self._label_check.check(executor, shards[device])
 
         engine.wait()
         if is_train and len(self.replicas) == 1:
             for name in engine.unit_params:
                 self.replicas[0].params[name].fill_(1)
+        pairs = []
         for device, executor in spread.busy.items():
             if executor is not self.execs[device]:
                 self.execs[device].rest()
                 self.execs[device] = executor
-            executor.load(shards[device])
+            pairs += executor.start_step(shards[device])
+        # All before any pass, as a copy out of a GPU is queued behind that GPU's own work.
+        self._labels_are_handed_over = data_batch is self.handed_over
+        fill(pairs, handed_over=self._labels_are_handed_over)
+        for device, executor in spread.busy.items():
             for watch in self.watches:
                 watch.before_forward(device, executor, is_train)
             executor.forward(is_train)
+            if labels := unchecked.get(device):
+                self._label_check.watch_loaded(labels, shards[device], executor)
         engine.wait()
         self.spread = spread
         self._last_pass = "train" if is_train else "predict"
@@ -240,7 +251,8 @@ class DataParallelExecutorGroup(GroupViews):
         by_device = spread.sharding.deal_labels(labels, pre_sliced)
         # A training pass has checked its labels already.
         check = None if self._last_pass == "train" else self._label_check
-        feed_metric(eval_metric, spread, by_device, check)
+        handed_over, self._labels_are_handed_over = self._labels_are_handed_over, False
+        feed_metric(eval_metric, spread, by_device, check, handed_over)
 
     def get_params(self, arg_params: Mapping[str, Any], aux_params: Mapping[str, Any]) -> None:
         """Copy the parameters into the given arrays. Auxiliary states are averaged over devices."""

@@ -28,7 +28,7 @@ class Feed:
     def __init__(
         self, source: Any, run: Run, workers: Workers, saved: list[dict[str, Any]] | None
     ) -> None:
-        self._source, self._run, self._workers = source, run, workers
+        self.source, self._run, self._workers = source, run, workers
         self._shapes: Shapes | None = None
         self.goes_on = False
         """Whether the epoch goes on from the checkpoint's place."""
@@ -61,7 +61,7 @@ class Feed:
         failure = None
         if self._shapes is None:
             try:
-                self._shapes = describe(self._source, self._epochs.peek())
+                self._shapes = describe(self.source, self._epochs.peek())
             except NoBatches as error:
                 failure = error
         known = self._workers.gather(self._shapes and _plain(self._shapes))
@@ -90,7 +90,7 @@ class Feed:
         }
 
     def _resume(self, saved: dict[str, Any]) -> None:
-        self._epochs = Epochs(self._source, self._run.epoch, saved["place"])
+        self._epochs = Epochs(self.source, self._run.epoch, saved["place"])
         self.goes_on = self._epochs.resumed
         if self.goes_on:
             # The next batch may be the epoch's short one, or there may be none.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .._cuda import to_device
 from .._workers import Workers
 
 # How many steps without overflow double the scale, and the bounds that it stays within.
@@ -67,7 +68,8 @@ class LossScale:
 
     def observe(self, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Adapt to these gradients. Returns whether they overflowed, and if that is curable."""
-        scale, clean_steps = self.scale.to(flat.device), self.clean_steps.to(flat.device) + 1
+        scale = to_device(self.scale, flat.device)
+        clean_steps = to_device(self.clean_steps, flat.device) + 1
         overflowed = ~flat.isfinite().all()
         is_curable = overflowed & (scale > _LEAST_SCALE)
         grows = clean_steps >= _GROWTH_INTERVAL

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._cuda import to_device
 from ..context import Context
 from ..engine.base import Engine, Executor
 from ..engine.replica import Replica
@@ -148,10 +149,12 @@ class GroupViews:
 
     def _hand_out(self, tensors: Sequence[torch.Tensor], axis: RowAxis | None, merge: bool) -> Any:
         if merge:
-            context = self.contexts[next(iter(self.spread.busy))]
-            return self.engine.result(self.spread.merge(tensors, axis), context)
+            # On the first device even if that had no rows, so that batches can be joined.
+            first = self.replicas[0]
+            merged = to_device(self.spread.merge(tensors, axis), first.device)
+            return self.engine.result(merged, first.context)
         return [
-            self.engine.result(tensor.to(replica.device), replica.context)
+            self.engine.result(to_device(tensor, replica.device), replica.context)
             for tensor, replica in zip(
                 self.spread.per_device(tensors, axis), self.replicas, strict=True
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._cuda import to_device
 from .._optional import is_mxnet
 from ..errors import ShapeError
 from ..io.normalise import Batch, Part, _editable_copy
@@ -49,7 +50,7 @@ class Joined:
             return array
         tensor = as_tensor(array)
         kept = torch.tensor(self._is_real).nonzero()[:, 0]
-        real = tensor.index_select(axis, kept.to(tensor.device))
+        real = tensor.index_select(axis, to_device(kept, tensor.device))
         return to_mxnet(real) if is_mxnet(array, "ndarray.NDArray") else NDArray(real)
 
     def matches(self, array: Any, axis: int) -> bool:

@@ -35,6 +35,11 @@ def label_arguments(batch: Batch) -> dict[str, bool]:
     return {"pre_sliced": True} if batch.pre_sliced else {}
 
 
+def are_built_in(functions: Iterable[Any]) -> bool:
+    """Whether these are all modtrain's, none of which writes to a batch."""
+    return all((getattr(f, "__module__", None) or "").startswith("modtrain.") for f in functions)
+
+
 def keyed(prefix: str, values: Iterable[tuple[str, Any]]) -> dict[str, float]:
     """A metric's values as a record has them."""
     return {f"{prefix}-{name}": float(value) for name, value in values}
@@ -56,7 +61,8 @@ def _names(metric: Any) -> list[str]:
 
 def concatenate(arrays: Sequence[Any], axis: int) -> Any:
     """One output's arrays from all batches, as one array of their kind."""
-    return like(arrays[0], torch.cat([as_tensor(array) for array in arrays], axis))
+    tensors = [as_tensor(array) for array in arrays]
+    return like(arrays[0], torch.cat([tensor.to(tensors[0].device) for tensor in tensors], axis))
 
 
 def like(array: Any, tensor: torch.Tensor) -> Any:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
+
 from .. import kvstore as kvstores
+from .. import random
 from .._files import StrPath
+from .._workers import ALONE
 from ..checkpoint import archive, load_params, read_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..checkpoint.tree import freeze
@@ -35,8 +39,10 @@ from .optimizing import Optimizing, Options
 __all__ = ["Module"]
 
 _HOST = cpu()
+_AS_IT_IS = nullcontext()
 # The calls that can afford a close look at whether the user has edited a network.
 _LOOKS = ("score", "predict", "get_params")
+_SEE_BATCHES = ("prepare", "forward_backward", "forward", "update_metric")
 
 
 class Module(OldNames, BaseModule):
@@ -363,7 +369,10 @@ class Module(OldNames, BaseModule):
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Run one batch, or a list with one for each device. Its rows run as given, padding too."""
         self._require("forward", params=True)
-        with self._engine.stepping():
+        workers = self._optimizing.workers if self.optimizer_initialized else ALONE
+        # A GPU's generator has the rank in its seed. The CPU's also shuffles, alike on all workers.
+        draws_apart = workers.size > 1 and self._context[0].device_type != "gpu"
+        with self._engine.stepping(), random.apart(workers.rank) if draws_apart else _AS_IT_IS:
             self._exec_group.forward(data_batch, is_train)
 
     def backward(self, out_grads: Any = None) -> None:
@@ -512,6 +521,15 @@ class Module(OldNames, BaseModule):
 
     def _parts(self) -> list[Module]:
         return [self]
+
+    def _gpu_to_pin_for(self) -> torch.device | None:
+        gpus = [device for device in self._engine.devices if device.type == "cuda"]
+        return (
+            gpus[0] if gpus and loop.are_built_in(getattr(self, n) for n in _SEE_BATCHES) else None
+        )
+
+    def _take_over(self, batch: Any) -> None:
+        self._exec_group.handed_over = batch
 
     def _rows_to_run(self, batch: Batch) -> Batch:
         group = self._exec_group

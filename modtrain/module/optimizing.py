@@ -164,6 +164,8 @@ class Optimizing:
             self.updater.step(weights, gradients, first.context)
         else:
             self.updater.step_unless(skip, weights, gradients, first.context)
+        if getattr(self.optimizer, "_is_random", False):
+            self.workers.broadcast(weights)  # Each worker has drawn noise of its own.
         group.broadcast_params()
         if self.options.ema:
             self.average = self.average or WeightAverage(weights)

@@ -1,48 +1,54 @@
 """Handing a step's labels and outputs to a metric, without the padding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..engine.transfer import to_device
+from ..engine.base import Executor
+from ..engine.transfer import fill
 from ..io.shards import Tensors
-from ..metric.likelihood import Scored
 from ..metric.shards import update_from_shards
 from ..ndarray import NDArray
 from ..symbol.rows import RowAxis
+from .graphed_metrics import outputs_of, replay_metric
 from .label_check import LabelCheck
 from .spread import Spread, join
 
 
 def feed_metric(
-    metric: Any, spread: Spread, labels: Sequence[Tensors], check: LabelCheck | None
+    metric: Any,
+    spread: Spread,
+    labels: Sequence[Tensors],
+    check: LabelCheck | None,
+    handed_over: bool,
 ) -> None:
     """Update `metric` with each device's `labels` and the results of its executor."""
-    engine, plan = spread.engine, spread.plan
-    rows, label_shards, output_shards = [], [], []
+    executors, rows, label_shards, result_shards = [], [], [], []
     for device, executor in spread.busy.items():
         real, given, results = spread.rows[device], labels[device], executor.results
         # Where no output can be matched to rows, the padding stays in labels and outputs alike.
-        if spread.pads[device] and any(plan.rows.outputs):
+        if spread.pads[device] and any(spread.plan.rows.outputs):
             if not (real := real - spread.pads[device]):
                 continue
             given, results = _first_rows(spread, device, real, given, results)
         if check is not None:
-            check.check(plan.class_labels, given, executor.replica.context)
-        if results[0].is_cuda:
-            given = _moved(given, executor.replica.device)
-        outputs = dict(zip(engine.output_names, results, strict=True))
+            check.watch(check.check(executor, given), given, executor.replica.context)
+        executors.append(executor)
         rows.append(real)
         label_shards.append(given)
-        term = executor.term
-        output_shards.append(Scored(outputs, term.value, term.weight()) if term else outputs)
-    if rows:
-        merged = partial(_merged, spread, rows, label_shards, output_shards)
-        update_from_shards(
-            metric, label_shards, output_shards, merged, spread.ignored, logits=engine.gives_logits
-        )
+        result_shards.append(results)
+    if not rows:
+        return
+    if spread.has_gpus:
+        if replay_metric(metric, spread, labels, handed_over):
+            return
+        label_shards = _beside_outputs(label_shards, executors, handed_over)
+    output_shards = list(map(outputs_of, executors, result_shards))
+    merged = partial(_merged, spread, rows, label_shards, output_shards)
+    logits = spread.engine.gives_logits
+    update_from_shards(metric, label_shards, output_shards, merged, spread.ignored, logits=logits)
 
 
 def _first_rows(
@@ -57,14 +63,29 @@ def _first_rows(
     )
 
 
-def _moved(labels: Tensors, device: torch.device) -> Tensors:
-    return {name: to_device(label, device) for name, label in labels.items()}
+def _beside_outputs(
+    shards: Sequence[Tensors], executors: Sequence[Executor], handed_over: bool
+) -> list[Tensors]:
+    moved, pairs = [dict(shard) for shard in shards], []
+    for shard, executor in zip(moved, executors, strict=True):
+        for name, label in shard.items():
+            # One that is there already may be on memory that its owner is about to free.
+            if (device := executor.replica.device).type == "cuda" or label.is_cuda:
+                shard[name] = torch.empty_like(label, device=device)
+                pairs.append((shard[name], label))
+    fill(pairs, handed_over=handed_over)
+    return moved
 
 
 def _merged(
-    spread: Spread, rows: Sequence[int], labels: Sequence[Tensors], outputs: Sequence[Tensors]
+    spread: Spread,
+    rows: Sequence[int],
+    labels: Sequence[Tensors],
+    outputs: Sequence[Mapping[str, torch.Tensor]],
 ) -> tuple[dict[str, NDArray], dict[str, NDArray]]:
-    def merge(shards: Sequence[Tensors], name: str, axis: RowAxis | None) -> NDArray:
+    def merge(
+        shards: Sequence[Mapping[str, torch.Tensor]], name: str, axis: RowAxis | None
+    ) -> NDArray:
         return NDArray(join([shard[name] for shard in shards], rows, axis).contiguous())
 
     whole = {

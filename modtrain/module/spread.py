@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from .._cuda import to_device
 from ..engine.base import Executor
 from ..errors import ShapeError
 from ..io.shards import Sharding
@@ -25,6 +26,7 @@ class Spread:
         self.rows, self.pads = sharding.rows, sharding.pads
         device, executor = next(iter(busy.items()))
         self.engine, self.plan = executor.engine, executor.plan
+        self.has_gpus = any(each.replica.device.type == "cuda" for each in busy.values())
         self.shapes = sharding.shapes[device]
         self.missing_labels = [name for name in label_names if name not in self.shapes]
         classes = self.plan.class_labels
@@ -70,7 +72,7 @@ class Spread:
         """A merged `tensor` without its padding, which may lie at the end of every shard."""
         if axis is None or not any(self.pads):
             return tensor
-        return axis.take(tensor, sum(self.rows), self._real.to(tensor.device))
+        return axis.take(tensor, sum(self.rows), to_device(self._real, tensor.device))
 
     @cached_property
     def _real(self) -> torch.Tensor:
@@ -82,4 +84,4 @@ def join(
     tensors: Sequence[torch.Tensor], rows: Sequence[int], axis: RowAxis | None
 ) -> torch.Tensor:
     """A new tensor, on the first one's device, from tensors with these numbers of `rows`."""
-    return (axis or RowAxis(0)).join([tensor.to(tensors[0].device) for tensor in tensors], rows)
+    return (axis or RowAxis(0)).join([to_device(each, tensors[0].device) for each in tensors], rows)

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from .._files import StrPath
 from .._workers import ALONE, Workers
 from ..checkpoint import read_params, write_params
@@ -198,6 +200,13 @@ class Steps:
     def _workers(self) -> Workers:
         parts = self._parts() if self.optimizer_initialized else []
         return parts[0]._optimizing.workers if parts else ALONE
+
+    def _gpu_to_pin_for(self) -> torch.device | None:
+        """One of its GPUs, if it has any, and no code of a script's sees the batches of a loop."""
+        return None
+
+    def _take_over(self, batch: Any) -> None:
+        """Nobody will write to `batch` again, which is the next to run."""
 
     def _rows_to_run(self, batch: Batch) -> Batch:
         return batch.without_padding()

@@ -96,7 +96,9 @@ class Training:
         if run.nbatch == 0:
             run.metric.reset()
 
-        batches = module._batches(self._feed.rest_of_epoch(), labels_optional=False)
+        unseen = self._feed.source if loop.are_built_in(hooks.batch_end) else None
+        items = self._feed.rest_of_epoch()
+        batches = module._batches(items, labels_optional=False, take_over=unseen)
         for batch, samples in self._saving.awaiting(in_step(batches, self._workers)):
             if hooks.monitor is not None:
                 hooks.monitor.tic()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _cuda
 from .._optional import is_mxnet
 from ..context import Context, as_context, torch_device
 from ..errors import ShapeError, UnsupportedError, lacking
@@ -104,8 +105,7 @@ class NDArray(Operand):
 
     def wait_to_read(self) -> None:
         """Wait until the device has computed the values."""
-        if self._tensor.is_cuda:
-            torch.cuda.synchronize(self._tensor.device)
+        _cuda.wait_for_stream(self._tensor.device)
 
     def __bool__(self) -> bool:
         return self.size > 0 and bool(self.asscalar())
@@ -122,7 +122,8 @@ class NDArray(Operand):
         return self.asnumpy() if dtype is None else self.asnumpy().astype(dtype, copy=False)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._tensor.detach().__dlpack__(**options)
+        with _cuda.current(self._tensor.device):  # PyTorch exports from no other GPU.
+            return self._tensor.detach().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._tensor.__dlpack_device__()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _cuda
 from .._optional import import_mxnet, is_mxnet, is_mxnet_loaded
 from ..context import as_context, torch_device
 from ..errors import ShapeError, UnsupportedError, lacking
@@ -111,7 +112,7 @@ def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = Tr
 
 def from_dlpack(dlpack: Any) -> NDArray:
     """An array on the memory of a DLPack capsule, or of anything that has `__dlpack__`."""
-    return NDArray(torch.from_dlpack(dlpack.detach() if isinstance(dlpack, Tensor) else dlpack))
+    return NDArray(dlpack.detach() if isinstance(dlpack, Tensor) else _cuda.from_dlpack(dlpack))
 
 
 def from_numpy(ndarray: np.ndarray, zero_copy: bool = True) -> NDArray:
@@ -124,11 +125,7 @@ def waitall() -> None:
     """Wait until every device has finished its work, real MXNet's included."""
     if is_mxnet_loaded():
         import_mxnet().nd.waitall()
-    if torch.cuda.is_initialized():
-        for device in range(torch.cuda.device_count()):
-            # Waiting on a GPU that is not in use would take memory on it.
-            if torch.cuda.memory_reserved(device):
-                torch.cuda.synchronize(device)
+    _cuda.wait_for_all()
 
 
 def destination(shape: Sizes | None, ctx: Any, dtype: Any, out: NDArray | None) -> NDArray:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _cuda
 from .._optional import is_mxnet
 from .sharded import gathered, is_sharded
 
@@ -13,9 +14,10 @@ def foreign_tensor(array: Any) -> torch.Tensor:
     """Any array but ours and torch's as a tensor, on the same memory wherever that is safe."""
     if isinstance(array, np.ndarray):
         return _from_numpy(array)
+    # MXNet's iterators and DALI refill their arrays, on streams that do not wait for torch's.
     if is_mxnet(array, "ndarray.NDArray"):
         if array.context.device_type == "gpu":
-            return torch.from_dlpack(array.to_dlpack_for_read())
+            return _cuda.copy_and_wait(torch.from_dlpack(array.to_dlpack_for_read()))
         # On the CPU an array may be in oneDNN's blocked layout, which only a copy undoes.
         return _from_numpy(array.asnumpy())
     if hasattr(array, "as_tensor"):  # A DALI TensorList.
@@ -23,10 +25,13 @@ def foreign_tensor(array: Any) -> torch.Tensor:
     if is_sharded(array):
         array = gathered(array)
     if hasattr(array, "__dlpack__"):
-        return torch.from_dlpack(array)
-    if hasattr(array, "__cuda_array_interface__"):
-        return torch.as_tensor(array)
-    return _from_numpy(np.asarray(array), type(array))
+        tensor = torch.from_dlpack(array)
+    elif hasattr(array, "__cuda_array_interface__"):
+        tensor = torch.as_tensor(array)
+    else:
+        return _from_numpy(np.asarray(array), type(array))
+    is_dalis = tensor.is_cuda and hasattr(array, "copy_to_external")
+    return _cuda.copy_and_wait(tensor) if is_dalis else _cuda.borrow(tensor)
 
 
 def _from_numpy(array: np.ndarray, source: type = np.ndarray) -> torch.Tensor:

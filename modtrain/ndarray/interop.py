@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from .. import _cuda
 from .._optional import import_mxnet
 from .array import NDArray, as_tensor
 
@@ -25,7 +26,7 @@ def to_mxnet(array: Any) -> Any:
     tensor = as_tensor(array)
     if tensor.is_cuda:
         tensor = tensor.contiguous()
-        torch.cuda.current_stream(tensor.device).synchronize()
+        _cuda.wait_for_stream(tensor.device)
         copy = lend_to_mxnet(tensor).copy()
         copy.wait_to_read()
         return copy

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from .. import _cuda
+
 Places = Mapping[str, Any]
 """For each name, something with the `offset` and `shape` of a contiguous array in a flat buffer."""
 
@@ -27,7 +29,8 @@ class Loan:
             return self._lasting
         if self._tensor.is_cuda:
             # Anew each time, since the exchange is what makes JAX's stream wait for torch's.
-            return jax.dlpack.from_dlpack(self._tensor)
+            with _cuda.current(self._tensor.device):  # PyTorch exports from no other GPU.
+                return jax.dlpack.from_dlpack(self._tensor)
         # DLPack knows only one CPU, and would copy to reach the others.
         array = jax.device_put(self._tensor.numpy(), self._device, may_alias=True)
         if not array.size or array.unsafe_buffer_pointer() == self._tensor.data_ptr():

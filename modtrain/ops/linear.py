@@ -13,6 +13,20 @@ from .dtypes import in_type_of_data
 from .shapes import Shape, agree, axis_of, merge, replaced
 from .table import register
 
+# How many products of integers are held at once.
+_MOST_TERMS = 2**24
+
+
+def _matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """CUDA has no kernel for integers, and going through floats would round the large ones."""
+    if lhs.is_floating_point() or not lhs.is_cuda:
+        return lhs @ rhs
+    total = lhs.new_zeros((*lhs.shape[:-1], rhs.shape[-1]))
+    step = max(1, _MOST_TERMS // max(1, total.numel()))
+    for left, right in zip(lhs.split(step, -1), rhs.split(step, -2), strict=True):
+        total += (left[..., None] * right[..., None, :, :]).sum(-2, dtype=total.dtype)
+    return total
+
 
 @register("FullyConnected")
 class FullyConnected(Operator):
@@ -43,6 +57,8 @@ class FullyConnected(Operator):
             data = data.reshape(data.shape[0], weight.shape[1])
         if data.dtype is not weight.dtype:
             data, weight, bias = in_type_of_data(data, weight, bias)
+        if data.is_cuda and not data.is_floating_point():
+            return _matmul(data, weight.T) + (0 if bias is None else bias)
         return F.linear(data, weight, bias)
 
 
@@ -71,7 +87,10 @@ class Dot(Operator):
             lhs, rhs, _ = in_type_of_data(lhs, rhs)
         lhs = lhs.movedim(0, -1) if self.transpose_a else lhs
         rhs = rhs.movedim(-1, 0) if self.transpose_b else rhs
-        return torch.atleast_1d(torch.tensordot(lhs, rhs, dims=1))
+        if lhs.is_floating_point():
+            return torch.atleast_1d(torch.tensordot(lhs, rhs, dims=1))
+        product = _matmul(lhs.reshape(-1, len(rhs)), rhs.reshape(len(rhs), -1))
+        return product.reshape(lhs.shape[:-1] + rhs.shape[1:] or (1,))
 
 
 class _Batched(Operator):
@@ -91,7 +110,7 @@ class _Batched(Operator):
     def product(self, lhs: Tensor, rhs: Tensor) -> Tensor:
         if lhs.dtype is not rhs.dtype:
             lhs, rhs, _ = in_type_of_data(lhs, rhs)
-        return (lhs.mT if self.transpose_a else lhs) @ (rhs.mT if self.transpose_b else rhs)
+        return _matmul(lhs.mT if self.transpose_a else lhs, rhs.mT if self.transpose_b else rhs)
 
 
 @register("batch_dot")

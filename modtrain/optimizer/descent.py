@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .fused import LEAST_STEP_SIZE, fused_momentum
+from .fused import LEAST_STEP_SIZE, fused_momentum, scale_and_add
 from .rules import MomentumRule, Rule, Step, built_in, complement, descend
 
 __all__ = ["DCASGD", "NAG", "SGD", "SGLD", "Signum", "Test", "ccSGD"]
@@ -38,7 +38,7 @@ class SGD(MomentumRule):
         elif step.may_fuse and self.momentum > 0 and lr * scale >= LEAST_STEP_SIZE:
             fused_momentum(weight, grad, states[0], self.momentum, lr * scale, wd / scale)
         else:
-            velocity = states[0].mul_(self.momentum).add_(grad, alpha=-lr * scale)
+            velocity = scale_and_add(states[0], self.momentum, grad, -lr * scale)
             if wd:
                 velocity.add_(weight, alpha=-lr * wd)
             weight.add_(velocity)
@@ -67,7 +67,7 @@ class NAG(MomentumRule):
         if not states:
             descend(weight, grad, lr * scale, lr * wd)
             return
-        velocity = states[0].mul_(self.momentum).add_(grad, alpha=-lr * scale)
+        velocity = scale_and_add(states[0], self.momentum, grad, -lr * scale)
         descend(weight, grad, lr * scale, lr * wd * (1 + self.momentum))
         weight.add_(velocity, alpha=self.momentum)
         if wd:
@@ -163,6 +163,7 @@ class SGLD(Rule):
 
     # Noise must stay out of the padding between parameters.
     _runs_alone = True
+    _is_random = True
 
     @property
     def _num_states(self) -> int:

@@ -1,11 +1,12 @@
 """PyTorch's one-pass kernels, set up to compute MXNet's formulas.
 
 An update is bound by memory, so one pass takes half the time of several. They serve flat runs on
-the CPU, where their handling of the settings below is known.
+the CPU: CUDA's round the settings to float32, which `1 + size` below does not survive.
 """
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,6 +19,20 @@ LEAST_STEP_SIZE = 1e-8
 
 # At this count there is no bias left to correct.
 _LATE = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
+
+
+def scale_and_add(total: Tensor, factor: float, other: Tensor, weight: float) -> Tensor:
+    """`total = factor * total + weight * other`: on a GPU's flat run, in one kernel."""
+    if total.is_cuda and total.ndim == 1 and total.dtype is other.dtype is torch.float32:
+        # The outer product with a single 1 is `other` itself.
+        total[:, None].addr_(other, _one(total.device), beta=factor, alpha=weight)
+        return total
+    return total.mul_(factor).add_(other, alpha=weight)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones(1, dtype=torch.float32, device=device)
 
 
 def fused_momentum(

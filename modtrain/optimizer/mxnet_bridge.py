@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _cuda
 from .._optional import import_mxnet
 from ..ndarray.interop import lend_to_mxnet
 
@@ -43,7 +44,7 @@ class MXNetParameters:
         for tensor, copy in self._weight_copies + self._grad_copies:
             copy.copy_(tensor)
         for device in self._gpus:
-            torch.cuda.current_stream(device).synchronize()
+            _cuda.wait_for_stream(device)
         return self._arrays
 
     def __exit__(self, *exception: object) -> None:

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
 from torch import Tensor
 
+from .. import _cuda
 from ..errors import ParameterError, UnsupportedError
 from ..ndarray.lending import Loan, pack, stretch, unpack
 from .foreign import ForeignOptimizer
@@ -163,7 +163,7 @@ class _Run:
     def step(self) -> None:
         stepped, self._state = self._update(self._weights(), self._grads(), self.state)
         for target, flat in zip(self._targets, stepped, strict=True):
-            target.copy_(torch.from_dlpack(flat))
+            target.copy_(_cuda.from_dlpack(flat))
 
     def _unpacked(self, flat: jax.Array) -> Any:
         return self._tree(unpack(flat, self._slots or {}))

@@ -82,7 +82,7 @@ class TorchOptimizer(ForeignOptimizer):
                 group["params"][position] = new
                 if old in state:
                     # Adagrad, for one, makes its state at once, on the model's device.
-                    state[new] = _laid_out(state.pop(old), new)
+                    state[new] = _laid_out(state.pop(old), new, group)
 
     def step_all(self) -> None:
         if self.lr_scheduler is not None:
@@ -119,15 +119,19 @@ class TorchOptimizer(ForeignOptimizer):
             group["lr"] = rate * (first / self.first_rates[0] if self.first_rates[0] else 1)
 
 
-def _laid_out(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+def _laid_out(
+    state: Mapping[str, Any], param: Tensor, group: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """`state` on its parameter's device and in its layout, which fused kernels take for granted."""
+    # Other kernels read their counters on the host. `load_state_dict` sees to this by itself.
+    counts_on_device = group is not None and (group.get("fused") or group.get("capturable"))
 
-    def is_elementwise(key: str, value: Any) -> bool:
-        if not (isinstance(value, Tensor) and value.is_floating_point()) or key in _COUNTERS:
-            return False
-        return torch.atleast_1d(value).shape == param.shape
+    def placed(key: str, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return value
+        if key in _COUNTERS:
+            return value.to(param.device) if counts_on_device else value
+        is_elementwise = torch.atleast_1d(value).shape == param.shape
+        return torch.empty_like(param).copy_(value) if is_elementwise else value
 
-    return {
-        key: torch.empty_like(param).copy_(value) if is_elementwise(key, value) else value
-        for key, value in state.items()
-    }
+    return {key: placed(key, value) for key, value in state.items()}

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
-from .. import random
+from .. import _cuda, random
 from .graph import Entry, walk
 from .lowering import Program, lower
 from .symbol import Symbol
@@ -41,8 +41,8 @@ class Internals:
             self._programs[training] = lower(self._internals, training=training)
         program = self._programs[training]
         tensors = [variables[name] for name in program.inputs]
-        gpus = list({tensor.device for tensor in tensors if tensor.is_cuda})
-        with torch.no_grad(), torch.random.fork_rng(gpus), ExitStack() as stack:
+        devices = (tensor.device for tensor in tensors)
+        with torch.no_grad(), _cuda.fork_generators(*devices), ExitStack() as stack:
             if program.runs_on_host:
                 # A Custom operator writes to its states, and may draw from any generator.
                 tensors = [tensor.clone() for tensor in tensors]

@@ -1,5 +1,6 @@
 """The JAX device behind each context."""
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -8,15 +9,13 @@ from typing import Any
 
 import jax
 
+from ..._cuda import JAX_PREALLOCATES
 from ...context import Context
 from ...errors import DeviceError, ModtrainWarning
 
 
 def reserve(contexts: Sequence[Context]) -> None:
     """Set JAX up for these, if its backend has yet to start. The user's own settings stand."""
-    if any(context.device_type == "gpu" for context in contexts):
-        # JAX would take three quarters of each GPU at once, beside torch's buffers and DALI's.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     count = 1 + max((c.device_id for c in contexts if c.device_type != "gpu"), default=0)
     if count == 1:
         return
@@ -31,6 +30,20 @@ def reserve(contexts: Sequence[Context]) -> None:
             f"'jax_num_cpu_devices', {count}) before the first array or NNX model is made.",
             ModtrainWarning,
             stacklevel=4,
+        )
+
+
+def warn_of_preallocation(context: Context) -> None:
+    """Importing modtrain turns that off, which is too late if JAX had started by then."""
+    stats = (context.device_type == "gpu" and jax_device(context).memory_stats()) or {}
+    is_taken = stats.get("pool_bytes", 0) >= 0.99 * stats.get("bytes_limit", math.inf)
+    if is_taken and os.environ.get(JAX_PREALLOCATES) == "false":
+        warnings.warn(
+            f"JAX has taken {stats['pool_bytes'] / 1e9:.1f} GB of {context} at once, and the "
+            "module's own buffers and DALI's may not fit beside that. Import modtrain before the "
+            f"first JAX array or NNX model is made, or set {JAX_PREALLOCATES}=false.",
+            ModtrainWarning,
+            stacklevel=2,
         )
 
 

@@ -15,13 +15,12 @@ import torch
 from ...context import Context
 from ...errors import ModtrainWarning
 from ...ndarray.interop import as_tensor
-from ...symbol.outline import Shape
 from ..base import Executor
 from ..losses import Loss
-from ..network import NetworkEngine, Spec, Trial, named_outputs
+from ..network import LossTrial, NetworkEngine, Spec, Trial, named_outputs
 from ..plan import Plan
 from ..replica import Replica
-from .devices import jax_device
+from .devices import jax_device, warn_of_preallocation
 from .executor import JaxExecutor, narrowed
 from .losses import loss_function
 from .model import FlaxModel, Watch
@@ -50,6 +49,7 @@ class JaxEngine(NetworkEngine):
     def device(self, context: Context) -> torch.device:
         device = super().device(context)
         jax_device(context)
+        warn_of_preallocation(context)
         return device
 
     def bind(
@@ -134,7 +134,7 @@ class JaxEngine(NetworkEngine):
             )
         return Trial(outputs, flax.layers(watch))
 
-    def _try_loss(self, data: tuple[Spec, ...], labels: tuple[Spec, ...]) -> Shape | None:
+    def _try_loss(self, data: tuple[Spec, ...], labels: tuple[Spec, ...]) -> LossTrial:
         shapes = []
 
         def run(params: Arrays, aux: Arrays, key: jax.Array, inputs: Sequence[Any]) -> None:
@@ -144,7 +144,7 @@ class JaxEngine(NetworkEngine):
             shapes.append(value.shape if isinstance(value, jax.Array) else None)
 
         self._on_trial(run, data + labels)
-        return shapes[0]
+        return LossTrial(shapes[0])
 
     def _on_trial(self, function: Callable[..., None], inputs: Sequence[Spec]) -> None:
         """Call it with the variables, a key and the inputs: shapes, or without `jit`, zeros."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import torch
 
+from ... import _cuda
 from ...errors import CallOrderError
 from ...ndarray.lending import Loan, stretch
 from ...symbol.outline import Shape
@@ -102,7 +103,7 @@ class JaxExecutor(Executor):
         params, aux, inputs, seed, scale = self._loans
         arrays = {name: loan() for name, loan in inputs.items()}
         outcome = function(Operands(params(), aux(), arrays, seed(), scale()), *others)
-        self.engine.launched.append(lambda: take(jax.tree.map(torch.from_dlpack, outcome)))
+        self.engine.launched.append(lambda: take(jax.tree.map(_cuda.from_dlpack, outcome)))
 
     def _store(self, gradients: Sequence[torch.Tensor]) -> None:
         share = 1 if self.term is None else self.term.share

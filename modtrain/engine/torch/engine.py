@@ -11,6 +11,7 @@ from ..base import Executor
 from ..plan import Plan
 from ..replica import Replica
 from ..symbolic import SymbolEngine
+from .compiling import Backend
 from .executor import TorchExecutor
 from .tuning import Tuning
 
@@ -34,10 +35,12 @@ class TorchEngine(Tuning, SymbolEngine):
         super().join(first, bucket)
         self._failed = first._failed
 
-    def compile_function(self, training: bool, with_loss: bool) -> Callable[..., Any]:
+    def compile_function(
+        self, training: bool, with_loss: bool, backend: Backend | str
+    ) -> Callable[..., Any]:
         # Lowered anew, as torch.compile allows one code object only a few specialisations.
         function = lower(self.symbol, training=training).function
-        return torch.compile(function, fullgraph=True, dynamic=False)
+        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
 
 class SymbolExecutor(TorchExecutor):

@@ -1,24 +1,27 @@
 """One shape on one device, which moves to a faster step once it has earned one."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from ... import _cuda
 from ...errors import CallOrderError
 from ...symbol.lowering import Program
-from ..base import Executor, needs_out_grads
+from ..base import Capture, Executor, needs_out_grads
 from ..plan import Plan
 from ..replica import Replica
-from .cuda_graph import GraphedStep
+from .cuda_graph import GraphedStep, graphed
 from .kernels.rewrite import share_of_kernels, with_kernels
-from .policy import Form, Policy, Work, capture_limit, is_worth_replaying
+from .policy import RECORDED_IN_ALL, Form, Policy, Work, is_worth_replaying
 from .step import Step
 from .tape.calls import Tape
 from .tape.recording import record
 from .tape.replay import ReplayedStep
+
+T = TypeVar("T")
 
 AnyStep = Step | GraphedStep | ReplayedStep
 
@@ -39,7 +42,7 @@ class TorchExecutor(Executor):
             mode: Policy(not program.runs_on_host and engine.compile, work)
             for mode, program in self.programs.items()
         }
-        self._device_type = replica.device.type
+        self._device_type, self._is_usual = replica.device.type, usual
         self._compiled: dict[bool, Callable[..., Any]] = {}
         self._uncaptured = {mode: self._plain_step(mode) for mode in self.programs}
         self._steps: dict[bool, AnyStep] = dict(self._uncaptured)
@@ -50,38 +53,21 @@ class TorchExecutor(Executor):
     def _program(self, training: bool) -> Program: ...
 
     def forward(self, is_train: bool = False) -> None:
-        if torch.is_autocast_enabled(self._device_type):
-            # A captured step has the types that it was captured with.
-            step: AnyStep = self._uncaptured[is_train]
-        else:
-            if form := self._policies[is_train].count_step():
-                self._let_go()
-                # Or what is made here could not be written to outside the caller's mode.
-                with torch.inference_mode(False):
-                    self._take(form, is_train)
-            step = self._steps[is_train]
-        if step is not self._latest:
-            self._let_go()
-            self._latest = step
-        self.results = step.forward()
-        self._has_activations = is_train
+        # Tuning for each new size of image would cost more than it gains.
+        with _cuda.running(self.replica.device, autotune=self._is_usual):
+            self._forward(is_train)
 
     def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
-        program = self.programs[True]
-        if not out_grads and any(program.needs_out_grad):
-            raise needs_out_grads(self.engine)
-        if not self._has_activations:
-            # A backward pass frees the activations as it goes, so a second has to recompute them.
-            if program.is_random:
-                raise CallOrderError(
-                    "this model may draw random numbers, so each backward() needs its own forward()"
-                )
-            self._let_go()
-            self._latest = self._steps[True]
-            self._latest.forward()
-        assert self._latest is not None
-        self._has_activations = False
-        self._latest.backward(out_grads or ())
+        with _cuda.running(self.replica.device, autotune=self._is_usual):
+            self._backward(out_grads)
+
+    @property
+    def is_graphed(self) -> bool:
+        return isinstance(self._latest, GraphedStep)
+
+    def side_graph(self, key: Hashable, make: Callable[[Capture], T]) -> T | None:
+        assert isinstance(self._latest, GraphedStep)
+        return self._latest.side_graph(key, make)
 
     def rest(self) -> None:
         self._let_go()
@@ -100,6 +86,40 @@ class TorchExecutor(Executor):
         for policy, own in zip(self._policies.values(), progress, strict=True):
             policy.resume(*own)
 
+    def _forward(self, is_train: bool) -> None:
+        if torch.is_autocast_enabled(self._device_type):
+            # A captured step has the types that it was captured with.
+            step: AnyStep = self._uncaptured[is_train]
+        else:
+            if form := self._policies[is_train].count_step():
+                self._let_go()
+                # Or what is made here could not be written to outside the caller's mode.
+                with torch.inference_mode(False):
+                    self._take(form, is_train)
+            step = self._steps[is_train]
+        if step is not self._latest:
+            self._let_go()
+            self._latest = step
+        self.results = step.forward()
+        self._has_activations = is_train
+
+    def _backward(self, out_grads: Sequence[torch.Tensor] | None) -> None:
+        program = self.programs[True]
+        if not out_grads and any(program.needs_out_grad):
+            raise needs_out_grads(self.engine)
+        if not self._has_activations:
+            # A backward pass frees the activations as it goes, so a second has to recompute them.
+            if program.is_random:
+                raise CallOrderError(
+                    "this model may draw random numbers, so each backward() needs its own forward()"
+                )
+            self._let_go()
+            self._latest = self._steps[True]
+            self._latest.forward()
+        assert self._latest is not None
+        self._has_activations = False
+        self._latest.backward(out_grads or ())
+
     def _step(self, training: bool, function: Callable[..., Any]) -> Step:
         return Step(self.programs[training], function, *self._step_arguments(training))
 
@@ -117,8 +137,9 @@ class TorchExecutor(Executor):
         return self._step(training, self.programs[training].function)
 
     def _may_capture(self, training: bool) -> bool:
-        allowance, limit = self.engine.allowance, capture_limit(self.replica.device)
-        return allowance is None or allowance.may_capture(self, training, limit)
+        # On a GPU, all graphs share one budget of memory, whatever their bucket.
+        allowance = self.engine.allowance if self._device_type == "cpu" else None
+        return allowance is None or allowance.may_capture(self, training, RECORDED_IN_ALL)
 
     def _record(self, step: Step) -> Tape | None:
         """None for a step that a replay would get wrong."""
@@ -140,10 +161,14 @@ class TorchExecutor(Executor):
         if step is None and form.compiled and self._may_compile():
             attempt("torch.compile", lambda: self._compile(training))
         if captures and on_gpu:
-            # A new step, whose leaves autograd has not yet seen on another stream.
-            function = self._compiled.get(training, self.programs[training].function)
-            step = attempt("CUDA graphs", lambda: GraphedStep(self._step(training, function)))
+            step = attempt("CUDA graphs", lambda: self._graphed(training))
         self._steps[training] = step or self._uncaptured[training]
+
+    def _graphed(self, training: bool) -> GraphedStep | None:
+        # A new step, whose leaves autograd has not yet seen on another stream.
+        function = self._compiled.get(training, self.programs[training].function)
+        step, plain = self._step(training, function), self._plain_step(training)
+        return graphed(step, plain, self.engine.attempt)
 
     def _replayed(self, training: bool, kernels: bool) -> ReplayedStep | None:
         step = self._plain_step(training)
@@ -155,13 +180,16 @@ class TorchExecutor(Executor):
         return ReplayedStep(step, tape) if is_worth_it else None
 
     def _may_compile(self) -> bool:
+        if self._device_type == "cuda" and not self.engine.may_compile_for_gpus():
+            return False
         allowance = self.engine.allowance
         return allowance is None or allowance.may_compile(self.engine.bucket)
 
     def _compile(self, training: bool) -> None:
         if training not in self._compiled:
-            key = (self.replica.device, tuple(self.plan.inputs.values()), tuple(self.grad_req))
-            function = self.engine.compiled(training, self.term is not None, key)
-            (step := self._step(training, function)).rehearse()
+            key = tuple(self.plan.inputs.values()), tuple(self.grad_req)
+            has_loss = self.term is not None
+            with self.engine.compiling(training, has_loss, key, self.replica.device) as function:
+                (step := self._step(training, function)).rehearse()
             self._uncaptured[training] = step
             self._compiled[training] = function

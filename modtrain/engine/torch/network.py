@@ -8,15 +8,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ... import _cuda
+from ...context import Context, torch_device
 from ...symbol.outline import Shape
 from ..base import Executor
 from ..losses import Loss
-from ..network import NetworkEngine, Spec, Trial, named_outputs
+from ..network import LossTrial, NetworkEngine, Spec, Trial, named_outputs
 from ..plan import Plan
 from ..replica import Replica
+from .compiling import Backend
 from .inventory import Inventory
 from .loan import Loan
-from .losses import loss_function
+from .losses import IndexWatch, loss_function
 from .modes import Modes
 from .network_executor import NetworkExecutor
 from .trial import check_reach, watched, without_trace
@@ -33,6 +36,7 @@ class TorchNetworkEngine(Tuning, NetworkEngine):
         self,
         model: nn.Module,
         loss: Loss | None,
+        contexts: Sequence[Context],
         compile: bool | str,
         precision: str,
     ) -> None:
@@ -52,7 +56,7 @@ class TorchNetworkEngine(Tuning, NetworkEngine):
         """Counts the user's changes to the constants, of which a replay would hold old copies."""
         self._inventory: Inventory | None = None
         self._constants: dict[torch.device, dict[str, Tensor]] = {}
-        self._is_bound = False
+        self._is_bound, self._contexts = False, contexts
 
     @property
     def inventory(self) -> Inventory:
@@ -124,11 +128,13 @@ class TorchNetworkEngine(Tuning, NetworkEngine):
 
         return run
 
-    def compile_function(self, training: bool, with_loss: bool) -> Callable[..., Any]:
+    def compile_function(
+        self, training: bool, with_loss: bool, backend: Backend | str
+    ) -> Callable[..., Any]:
         run: Any = self.function(with_loss)
         # A code object of its own, as torch.compile allows each only a few specialisations.
         own = FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__)
-        return torch.compile(own, dynamic=False)
+        return torch.compile(own, backend=backend, dynamic=False)
 
     def _constant(self, name: str, device: torch.device) -> Tensor:
         """A copy, which follows the weights to float32 if it has their type."""
@@ -153,36 +159,51 @@ class TorchNetworkEngine(Tuning, NetworkEngine):
 
         return self._try(run, False, data)
 
-    def _try_loss(self, data: tuple[Spec, ...], labels: tuple[Spec, ...]) -> Shape | None:
-        def run(inputs: list[Tensor]) -> Any:
+    def _try_loss(self, data: tuple[Spec, ...], labels: tuple[Spec, ...]) -> LossTrial:
+        def run(inputs: list[Tensor]) -> tuple[Any, IndexWatch]:
             assert self.criterion is not None
-            return self.criterion(self.model(*inputs[: len(data)]), *inputs[len(data) :])
+            outputs, given = self.model(*inputs[: len(data)]), inputs[len(data) :]
+            with IndexWatch(dict(zip(self.label_names, given, strict=True))) as watch:
+                return self.criterion(outputs, *given), watch
 
-        if not isinstance(value := self._try(run, True, data + labels), Tensor):
-            return None
+        value, watch = self._try(run, True, data + labels)
+        if not isinstance(value, Tensor):
+            return LossTrial(None)
         check_reach(value, {name: s[0].tensor for name, s in self.inventory.params.items()})
-        return tuple(value.shape)
+        is_users = self.loss is not None and callable(self.loss.function)
+        return LossTrial(tuple(value.shape), tuple(watch.found) if is_users else ())
 
     def _try(self, run: Callable[[list[Tensor]], T], training: bool, inputs: Sequence[Spec]) -> T:
+        """`run` where the model lies; or on the module's GPU, if its own code asks for one."""
+        try:
+            return self._try_on(self._home(), run, training, inputs)
+        except RuntimeError as error:
+            if self._gpu in (None, self._home()) or "cuda" not in str(error):
+                raise
+        return self._try_on(self._gpu, run, training, inputs)
+
+    def _try_on(
+        self, device: Any, run: Callable[[list[Tensor]], T], training: bool, inputs: Sequence[Spec]
+    ) -> T:
         """`run` on zeros, or else on ones, as the lengths of sequences have to be."""
         try:
-            with self._on_trial(training, inputs, 0) as zeros:
+            with self._on_trial(device, training, inputs, 0) as zeros:
                 return run(zeros)
         except Exception as error:
             # `x.view(rows, -1)` takes only the plain layout.
             if self.channels_last and not self._is_bound and "view size" in str(error):
                 self.channels_last = False
-                return self._try(run, training, inputs)
-            with suppress(Exception), self._on_trial(training, inputs, 1) as ones:
+                return self._try_on(device, run, training, inputs)
+            with suppress(Exception), self._on_trial(device, training, inputs, 1) as ones:
                 return run(ones)
             raise
 
     @contextmanager
     def _on_trial(
-        self, training: bool, inputs: Sequence[Spec], fill: int
+        self, device: torch.device, training: bool, inputs: Sequence[Spec], fill: int
     ) -> Iterator[list[Tensor]]:
         """Tensors for `inputs`, while the model holds throwaway copies in the engine's layout."""
-        device, (params, aux) = self._home(), self.own_values()
+        params, aux = self.own_values()
 
         def empty(shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.empty_strided(shape, self.strides(shape), dtype=dtype, device=device)
@@ -192,6 +213,7 @@ class TorchNetworkEngine(Tuning, NetworkEngine):
             tensors[name].requires_grad_(training)
         constants = {name: self._constant(name, device) for name in self.inventory.constants}
         with (
+            _cuda.current(device if device.type == "cuda" else self._gpu or device),
             torch.set_grad_enabled(training),
             without_trace(self.model, self.criterion),
             Loan(self.inventory, tensors, constants),
@@ -199,6 +221,11 @@ class TorchNetworkEngine(Tuning, NetworkEngine):
         ):
             # A mask that hid every position would give NaN.
             yield [empty(s, t).fill_(0 if t is torch.bool else fill) for s, t in inputs]
+
+    @property
+    def _gpu(self) -> torch.device | None:
+        """The module's first."""
+        return next((torch_device(c) for c in self._contexts if c.device_type == "gpu"), None)
 
     def _home(self) -> torch.device:
         return next((param.device for param in self.model.parameters()), torch.device("cpu"))

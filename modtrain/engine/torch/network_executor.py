@@ -13,6 +13,7 @@ from ..plan import Plan
 from ..replica import Replica
 from .executor import TorchExecutor
 from .loan import Loan
+from .losses import in_range
 from .modes import lone_values_normalised
 from .policy import Form
 from .static import Settings, static_settings
@@ -74,10 +75,7 @@ class NetworkExecutor(TorchExecutor):
         model, loss = self.engine.model, self.engine.loss
         self._settings = self._settings or static_settings(model, loss and loss.function)
         self._captured_at = self._model_state()
-        if self._settings is None or self.replica.device.type != "cuda":
-            return self._settings is not None
-        # A CUDA graph needs no tape, but what could not be recorded it would get wrong too.
-        return self._record(self._plain_step(training)) is not None
+        return self._settings is not None
 
     def _record(self, step: Step) -> Tape | None:
         try:
@@ -100,9 +98,14 @@ class NetworkStep(Step):
         self, executor: NetworkExecutor, training: bool, function: Callable[..., Any], *others: Any
     ) -> None:
         engine, term, inputs = executor.engine, executor.term, len(executor.inputs)
+        names = list(executor.inputs)
+        guarded = [(names.index(label.name), label) for label in executor.plan.loss_indices]
 
         def call(*tensors: Tensor) -> tuple[Tensors, Tensors, Tensors, Tensors]:
-            outputs = function(*tensors[:inputs])
+            given = list(tensors[:inputs])
+            for position, label in guarded:
+                given[position] = in_range(given[position], label)
+            outputs = function(*given)
             if term is None or not training:
                 return outputs, (), (), ()
             return outputs, outputs[-1:], (term.share,), ()

@@ -32,10 +32,7 @@ _REPAYS_RECORDING = 40
 _SETTLED = 20
 
 # How many activations the tapes of one model's buckets may keep on a device.
-_RECORDED_IN_ALL = 3.2e7
-
-# A graph keeps its memory while other shapes run beside it, so it may take only a share.
-_GRAPH_MEMORY_SHARE = 0.35
+RECORDED_IN_ALL = 3.2e7
 
 
 class Work(NamedTuple):
@@ -76,8 +73,7 @@ class Policy:
         elif activations >= per_step:
             self._compile_at = in_all / activations
         if device.type == "cuda":
-            if activations <= capture_limit(device):
-                self._capture_at = 0
+            self._capture_at = 0
         elif compile == "auto":
             if has_kernels:
                 steps, in_all = _WORTH_KERNELS
@@ -125,10 +121,3 @@ class Policy:
 
 def is_worth_replaying(activations: int, share_of_kernels: float = 0) -> bool:
     return activations <= _SMALL or share_of_kernels >= _SHARE_OF_KERNELS
-
-
-def capture_limit(device: torch.device) -> float:
-    """How many activations the captured steps on `device` may keep."""
-    if device.type != "cuda":
-        return _RECORDED_IN_ALL
-    return _GRAPH_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory / 4

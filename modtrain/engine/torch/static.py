@@ -23,7 +23,7 @@ _WRITES = frozenset({"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "STORE_DEREF",
 _ESCAPES = frozenset(
     # These take values out of a tensor, or put values into one, unseen by a recording.
     {"item", "tolist", "numpy", "cpu", "from_numpy", "data_ptr", "checkpoint", "load", "save"}
-    | {"tensor_split", "pack_padded_sequence", "pad_packed_sequence"}
+    | {"tensor_split", "pack_padded_sequence", "pad_packed_sequence", "synchronize"}
     # These change the model, or what it draws from.
     | {"register_buffer", "add_module", "train", "eval", "__dict__", "__setattr__"}
     | {"seed", "manual_seed", "set_rng_state", "fork_rng", "Generator"}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ... import _cuda
 from ...symbol.lowering import Program
 
 Tensors = Sequence[torch.Tensor]
@@ -75,11 +76,15 @@ class Step:
     def rehearse(self) -> None:
         """Run once, leaving no trace, so that whatever is set up on first use is, or fails now."""
         with self.leaving_no_trace():
-            self.differentiate(self.out_grad_buffers(self.forward()))
+            self.run_once()
+
+    def run_once(self) -> None:
+        """Both passes, without storing the gradients."""
+        self.differentiate(self.out_grad_buffers(self.forward()))
 
     def leaving_no_trace(self) -> AbstractContextManager[Any]:
         """Takes back whatever `forward` and `differentiate` change within `with`."""
-        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
+        return _cuda.fork_generators(self.device)
 
     def out_grad_buffers(self, outputs: Tensors) -> list[torch.Tensor]:
         """Zeros in the shape of each output, or none at all if every output is a loss."""

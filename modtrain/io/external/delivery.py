@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._cuda import to_device
 from ...context import Context, as_context, cpu, torch_device
 from ...ndarray import NDArray
 from ..batch import DataBatch, DataDesc
@@ -49,8 +50,4 @@ class Delivery:
         return [values[: len(self._inputs.data)], values[len(self._inputs.data) :]]
 
     def _placed(self, array: np.ndarray, context: Context) -> NDArray:
-        tensor, device = torch.from_numpy(array), self._devices[context]
-        if device.type == "cuda":
-            # From pinned memory, the host does not wait for the steps that the GPU has queued.
-            tensor = tensor.pin_memory().to(device, non_blocking=True)
-        return NDArray(tensor, context)
+        return NDArray(to_device(torch.from_numpy(array), self._devices[context]), context)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
+from ... import _cuda
 from ...context import Context, torch_device
-from ...errors import ModtrainWarning
 from ...ndarray import NDArray
 from ..batch import DataBatch, DataDesc
 from ..shards import split_rows
@@ -36,19 +36,24 @@ class Delivery:
         self._devices = [torch_device(context) for context in contexts]
         constants = torch.from_numpy(normaliser.constants)
         self._constants = {device: constants.to(device) for device in self._devices}
-        gpus = {device for device in self._devices if device.type == "cuda"}
-        self._stays_uint8 = bool(gpus)
-        self._streams = _side_streams(gpus)
+        self._gpu = next((device for device in self._devices if device.type == "cuda"), None)
+        self.pins_for: torch.device | None = None
+        """A GPU to which a module will upload the batches that are made for the CPU."""
         size, channels, height, width = data.shape
-        dtype = np.uint8 if self._stays_uint8 else normaliser.dtype
-        self._allocators = [
-            self._allocator((size, height, width, channels), dtype),
-            self._allocator(label.shape, np.float32),
-            self._allocator((size, 2), np.float32),
+        dtype = normaliser.dtype if self._gpu is None else np.uint8
+        self._buffers: list[tuple[tuple[int, ...], type[np.generic]]] = [
+            ((size, height, width, channels), dtype),
+            (label.shape, np.float32),
+            ((size, 2), np.float32),
         ]
+        self._recyclers = [Recycler(*buffer) for buffer in self._buffers]
 
     def allocate(self) -> Buffers:
-        return Buffers(*(allocate() for allocate in self._allocators))
+        if (gpu := self._gpu or self.pins_for) is None:
+            return Buffers(*(torch.from_numpy(recycler.take()) for recycler in self._recyclers))
+        types = (getattr(torch, np.dtype(dtype).name) for _, dtype in self._buffers)
+        shapes = (shape for shape, _ in self._buffers)
+        return Buffers(*map(partial(_cuda.pinned_empty, device=gpu), shapes, types))
 
     def shards(self, batch: Staged) -> list[DataBatch]:
         shards, start, pads = [], 0, batch.deal(self._rows)
@@ -61,51 +66,9 @@ class Delivery:
             shards.append(DataBatch([data], [label], pad, batch.ids[rows]))
         return shards
 
-    def _allocator(
-        self, shape: tuple[int, ...], dtype: type[np.generic]
-    ) -> Callable[[], torch.Tensor]:
-        if self._streams:
-            # torch recycles pinned memory, but not before the copies that read it have ended.
-            torch_dtype = getattr(torch, np.dtype(dtype).name)
-            return lambda: torch.empty(shape, dtype=torch_dtype, pin_memory=True)
-        recycler = Recycler(shape, dtype)
-        return lambda: torch.from_numpy(recycler.take())
+    def _send(self, shard: Buffers, device: torch.device) -> Sequence[torch.Tensor]:
+        def upload() -> list[torch.Tensor]:
+            pixels, labels, lighting = (each.to(device, non_blocking=True) for each in shard)
+            return [self._normaliser.on_device(pixels, lighting, self._constants[device]), labels]
 
-    def _send(self, shard: Buffers, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self._stays_uint8:
-            return shard.images, shard.labels
-        if (side := self._streams.get(device)) is None:
-            return self._upload(shard, device, non_blocking=False)
-        main = torch.cuda.current_stream(device)
-        with torch.cuda.stream(side):
-            tensors = self._upload(shard, device, non_blocking=True)
-        main.wait_stream(side)
-        for tensor in tensors:
-            # Or the side stream could reuse the memory while the main one has yet to read it.
-            tensor.record_stream(main)
-        return tensors
-
-    def _upload(
-        self, shard: Buffers, device: torch.device, *, non_blocking: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        pixels, labels, lighting = (b.to(device, non_blocking=non_blocking) for b in shard)
-        return self._normaliser.on_device(pixels, lighting, self._constants[device]), labels
-
-
-def _side_streams(gpus: set[torch.device]) -> dict[torch.device, torch.cuda.Stream]:
-    """A stream for each GPU, tried once with pinned memory; none at all if that fails."""
-    try:
-        streams = {device: torch.cuda.Stream(device) for device in gpus}
-        for device, stream in streams.items():
-            with torch.cuda.stream(stream):
-                torch.zeros(1, pin_memory=True).to(device, non_blocking=True)
-            stream.synchronize()
-    except RuntimeError as error:
-        warnings.warn(
-            f"images cannot go to the GPU through pinned memory on a side stream ({error}). "
-            "They are copied plainly instead, which is slower.",
-            ModtrainWarning,
-            stacklevel=2,
-        )
-        return {}
-    return streams
+        return shard[:2] if self._gpu is None else _cuda.on_copy_stream(device, upload)

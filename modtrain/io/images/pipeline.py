@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...context import as_context, cpu
 from ...errors import CallOrderError
@@ -142,6 +143,10 @@ class ImagePipeline(DataIter):
 
     def getpad(self) -> Any:
         return self._of_current(lambda shard: shard.pad)
+
+    def _pin_batches(self, gpu: torch.device | None) -> bool:
+        self._delivery.pins_for = gpu
+        return True
 
     def _seek_epoch(self, epoch: int) -> None:
         """Go to the start of this epoch."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ...errors import ShapeError
 from ..arguments import whole_number
 from ..batch import DataBatch, DataDesc
@@ -86,6 +88,11 @@ class PrefetchingIter(WholeBatchIter):
     def _seek_epoch(self, epoch: int) -> None:
         for source in self._relayed:
             source.seek(epoch)
+
+    def _pin_batches(self, gpu: torch.device | None) -> bool:
+        for source in self._relayed:
+            source.pinning.gpu = gpu
+        return True
 
     def _place(self) -> Place:
         places = [source.place() for source in self._relayed]

@@ -7,12 +7,20 @@ import weakref
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+import torch
+
 from ..source import NoBatches, Source
 from ..walks import Place, Walk, is_same
 from .snapshot import snapshot
 
 # A source that is blocked for good, on a queue or a socket, must not hold up the program's exit.
 _PATIENCE_SECONDS = 5
+
+
+class Pinning:
+    """The GPU for which the thread pins its copies, which may be named after it has started."""
+
+    gpu: torch.device | None = None
 
 
 class ReadAhead(Source):
@@ -27,10 +35,11 @@ class ReadAhead(Source):
         self.is_stream = walk.source.is_stream
         self._walk, self._depth = walk, depth
         self._reader: _Reader | None = None
+        self.pinning = Pinning()
 
     def take(self) -> Any:
         """The next batch, or None at the end of the epoch. An error stays until `rewind`."""
-        self._reader = self._reader or _Reader(self._walk, self._depth)
+        self._reader = self._reader or _Reader(self._walk, self._depth, self.pinning)
         return self._reader.take()
 
     def place(self) -> Place:
@@ -96,7 +105,7 @@ class _End(NamedTuple):
 class _Reader:
     """The thread. It does not refer to this object, and ends when this is dropped."""
 
-    def __init__(self, walk: Walk, depth: int) -> None:
+    def __init__(self, walk: Walk, depth: int, pinning: Pinning) -> None:
         self.place = walk.place()
         walk.open()  # A DataLoader starts its workers here, which is safer on this thread.
         self._ready: SimpleQueue[Any] = SimpleQueue()
@@ -107,7 +116,7 @@ class _Reader:
         stopping = threading.Event()
         self._thread = threading.Thread(
             target=_read,
-            args=(walk, self._ready, self._permits, stopping),
+            args=(walk, pinning, self._ready, self._permits, stopping),
             name="modtrain-read-ahead",
             daemon=True,
         )
@@ -141,6 +150,7 @@ class _Reader:
 
 def _read(
     walk: Walk,
+    pinning: Pinning,
     ready: SimpleQueue[Any],
     permits: SimpleQueue[bool],
     stopping: threading.Event,
@@ -149,7 +159,7 @@ def _read(
         while permits.get() and not stopping.is_set():
             if (batch := next(walk, None)) is None:
                 break
-            ready.put(_Read(snapshot(batch), walk.place()))
+            ready.put(_Read(snapshot(batch, pinning.gpu), walk.place()))
     except BaseException as error:
         ready.put(_End(error))
     else:

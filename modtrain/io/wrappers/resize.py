@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ..arguments import whole_number
 from ..iterator import WholeBatchIter
 from ..passes import as_walk
+from ..pinning import pin_batches
 from ..source import known_length
 from ..walks import Place
 
@@ -49,6 +52,9 @@ class ResizeIter(WholeBatchIter):
             self._walk.next_epoch()
         else:
             self._walk.rewind()
+
+    def _pin_batches(self, gpu: torch.device | None) -> bool:
+        return pin_batches(self.data_iter, gpu)
 
     def _place(self) -> Place:
         return {

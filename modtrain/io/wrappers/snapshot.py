@@ -5,35 +5,49 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
+from ... import _cuda
 from ..._optional import is_mxnet
 from ...ndarray import NDArray
 from ...ndarray.interop import as_tensor
 from ..normalise import is_array
 
 
-def snapshot(value: Any) -> Any:
-    """`value` with all its arrays copied, each on its device and, if it can be, in its library."""
-    if isinstance(value, (np.ndarray, np.generic, NDArray)):
-        return value.copy()
-    if is_mxnet(value, "ndarray.NDArray"):
-        copied = value.copy()
-        copied.wait_to_read()  # MXNet's C++ iterators refill their buffers behind its engine.
-        return copied
+def snapshot(value: Any, pins_for: torch.device | None = None) -> Any:
+    """`value` with all its arrays copied, each on its device and, if it can be, in its library.
+
+    With a GPU as `pins_for`, the copies on the host go to memory from which that can read.
+    """
     if is_array(value):
-        return as_tensor(value).clone()
+        return _copied(value, pins_for)
     if isinstance(value, Mapping):
-        return {key: snapshot(item) for key, item in value.items()}
+        return {key: snapshot(item, pins_for) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        items = list(map(snapshot, value))
+        items = [snapshot(item, pins_for) for item in value]
         return getattr(value, "_make", tuple if isinstance(value, tuple) else list)(items)
     if isinstance(getattr(value, "data", None), (list, tuple)):
         batch = copy.copy(value)
         for name, attribute in _attributes(value).items():
             if not name.startswith("provide_"):
-                setattr(batch, name, snapshot(attribute))
+                setattr(batch, name, snapshot(attribute, pins_for))
         return batch
     return value
+
+
+def _copied(array: Any, pins_for: torch.device | None) -> Any:
+    if is_mxnet(array, "ndarray.NDArray"):
+        copied = array.copy()
+        copied.wait_to_read()  # MXNet's C++ iterators refill their buffers behind its engine.
+        return copied
+    is_numpys = isinstance(array, (np.ndarray, np.generic))
+    fits_torch = not is_numpys or (type(array) is np.ndarray and array.dtype.kind in "biuf")
+    if pins_for is not None and fits_torch and (tensor := as_tensor(array)).is_cpu:
+        pinned = _cuda.pinned_like(tensor, pins_for).copy_(tensor)
+        if isinstance(array, NDArray):
+            return NDArray(pinned, array.context)
+        return pinned.numpy() if is_numpys else pinned
+    return array.copy() if is_numpys or isinstance(array, NDArray) else as_tensor(array).clone()
 
 
 def _attributes(batch: Any) -> dict[str, Any]:

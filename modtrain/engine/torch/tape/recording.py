@@ -19,7 +19,7 @@ def record(step: Step, *, wary: bool = False) -> Tape:
 
     If `wary`, what only a user's own model may do is refused too.
     """
-    recorder = _Recorder(step.device, wary)
+    recorder = _Recorder(wary)
     with step.leaving_no_trace():
         with recorder:
             outputs = step.forward()
@@ -34,10 +34,10 @@ def record(step: Step, *, wary: bool = False) -> Tape:
 class _Recorder(TorchDispatchMode):
     """Notes each call that computes something. A view of a fixed buffer needs no replay."""
 
-    def __init__(self, device: torch.device, wary: bool) -> None:
+    def __init__(self, wary: bool) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self._device, self._wary = device, wary
+        self._wary = wary
         # Weakly, so that the step frees its activations as it always does.
         self._blocks: dict[StorageWeakRef, Block] = {}
 
@@ -48,13 +48,13 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        results = tuple(result) if isinstance(result, (list, tuple)) else (result,)
-        _check(op, args, results)
-        if self._wary:
-            _check_warily(op, results, self._device)
+        check_values(op, args, result)
+        # `torch.tensor` may read other tensors unseen, and a replay would not fill it afresh.
+        if self._wary and op is torch.ops.aten.lift_fresh.default:
+            raise DependsOnValues("a tensor is made from Python's values")
         if torch.Tag.inplace_view not in op.tags:
             args, kwargs = self.views((args, kwargs or {}))
-            call = Call(op, args, kwargs, self.views(results, computed=True))
+            call = Call(op, args, kwargs, self.views(_as_tuple(result), computed=True))
             fresh = (v for v in views(call.results) if v.size and v.block not in call.operands)
             if op._schema.is_mutable or any(fresh):
                 self.calls.append(call)
@@ -77,8 +77,9 @@ class _Recorder(TorchDispatchMode):
         return mapped(torch.Tensor, view, tree)
 
 
-def _check(op: Any, args: Any, results: tuple[Any, ...]) -> None:
-    if not all(each is None or isinstance(each, torch.Tensor) for each in results):
+def check_values(op: Any, args: Any, result: Any) -> None:
+    """Refuse a call whose result goes to Python, or has a shape that a replay cannot count on."""
+    if not all(each is None or isinstance(each, torch.Tensor) for each in _as_tuple(result)):
         raise DependsOnValues(f"{op} reads a value out of a tensor")
     if op is torch.ops.aten.index.Tensor:
         varies = any(index is not None and index.dtype == torch.bool for index in args[1])
@@ -88,9 +89,5 @@ def _check(op: Any, args: Any, results: tuple[Any, ...]) -> None:
         raise DependsOnValues(f"the shape that {op} gives depends on values")
 
 
-def _check_warily(op: Any, results: tuple[Any, ...], device: torch.device) -> None:
-    # `torch.tensor` may read other tensors unseen, and a replay would not fill it afresh.
-    if op is torch.ops.aten.lift_fresh.default:
-        raise DependsOnValues("a tensor is made from Python's values")
-    if torch.Tag.nondeterministic_seeded in op.tags and results[0].device.type != device.type:
-        raise DependsOnValues(f"{op} draws on the host, and a CUDA graph would keep the draw")
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, (list, tuple)) else (result,)
