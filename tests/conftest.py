@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import modtrain as mx
 from modtrain._optional import import_dali, import_mxnet
+
+pytest_plugins = ["tests.gpus"]
 
 
 def _installed(module):
@@ -28,7 +29,6 @@ AVAILABLE = {
     "mxnet": _installed("mxnet"),
     "dali": _installed("nvidia.dali"),
     "jax": all(map(_installed, ("jax", "flax", "optax"))),
-    "gpu": torch.cuda.is_available(),
     "fashion_mnist": FASHION_MNIST.is_dir(),
 }
 
@@ -37,7 +37,7 @@ def pytest_configure(config):
     os.environ["MODTRAIN_CACHE"] = str(config.rootpath / ".pytest_cache" / "modtrain")
     # Whichever test starts JAX decides for all of them.
     os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-    required = filter(None, os.environ.get("MODTRAIN_TEST_REQUIRE", "").split(","))
+    required = os.environ.get("MODTRAIN_TEST_REQUIRE", "").replace(",", " ").split()
     if missing := [name for name in required if not AVAILABLE[name]]:
         raise pytest.UsageError(f"required for this test run, but missing: {', '.join(missing)}")
 

@@ -19,6 +19,7 @@ from modtrain.callback import Callback, Checkpoint
 from modtrain.checkpoint.folder import RunFolder
 from modtrain.engine.torch import policy
 from modtrain.errors import ModtrainWarning, ParameterError, ShapeError, UnsupportedError
+from tests import gpus
 from tests.models import assert_same_weights, convnet, mlp, samples, weights
 from tests.runs import Killed, dies_at, long_run, shuffled
 
@@ -88,7 +89,7 @@ class Counting(mx.optimizer.Optimizer):
         self.calls = 0
 
     def create_state(self, index, weight):
-        return [mx.nd.zeros(weight.shape), 0.5]
+        return [mx.nd.zeros(weight.shape, weight.context), 0.5]
 
     def update(self, index, weight, grad, state):
         self.calls += 1
@@ -193,7 +194,7 @@ def test_a_resumed_run_compiles_at_the_step_where_the_unbroken_one_does(tmp_path
             long_run(*callbacks, Watch(), devices=1, source=lambda: shuffled(rows=43))
         return list(compiled_at)
 
-    monkeypatch.setitem(policy._WORTH_COMPILING, "cpu", (0, 70_000))
+    monkeypatch.setitem(policy._WORTH_COMPILING, gpus.device().type, (0, 70_000))
     monkeypatch.setattr(policy, "_SMALL", 0)
     unbroken = run()
     assert 6 < unbroken[0] < 15

@@ -1,4 +1,4 @@
-"""Real DALI pipelines on the CPU, for tests. A sample's label is its id."""
+"""Real DALI pipelines, for tests. A sample's label is its id."""
 
 import importlib
 import warnings
@@ -7,19 +7,20 @@ import numpy as np
 
 from modtrain._optional import import_dali, import_mxnet
 from modtrain.ndarray.interop import as_tensor
+from tests import gpus
 
 
-def pipeline(graph, batch_size, **options):
-    """A pipeline whose outputs are `graph(fn)`."""
-    dali = import_dali()
-    options = {"num_threads": 1, "device_id": None, "seed": 1, **options}
+def pipeline(graph, batch_size, place=0, **options):
+    """A pipeline whose outputs are `graph(fn)`. The GPU run has them on the GPU at `place`."""
+    dali, gpu = import_dali(), None if place is None else gpus.device(place).index
+    options = {"num_threads": 1, "device_id": gpu, "seed": 1, **options}
     made = dali.Pipeline(batch_size=batch_size, **options)
     with made:
-        made.set_outputs(*graph(dali.fn))
+        made.set_outputs(*(node if gpu is None else node.gpu() for node in graph(dali.fn)))
     return made
 
 
-def readers(records, shards, batch_size, *, options=None, **reader_options):
+def readers(records, shards, batch_size, *, options=None, on_cpu=False, **reader_options):
     """One pipeline per shard of a record file, giving (8, 8, 3) images and (1,) labels."""
     rec, idx = records
 
@@ -36,7 +37,7 @@ def readers(records, shards, batch_size, *, options=None, **reader_options):
             )
             return fn.decoders.image(encoded), labels
 
-        return pipeline(graph, batch_size, **(options or {}))
+        return pipeline(graph, batch_size, None if on_cpu else shard_id, **(options or {}))
 
     return [shard(shard_id) for shard_id in range(shards)]
 

@@ -102,12 +102,14 @@ def unmovable(request, records):
     return plugin_iterator("pytorch", pipelines, reader_name="Reader")
 
 
+@pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
 def test_where_dali_cannot_skip_there_is_one_warning(unmovable):
     with pytest.warns(ModtrainWarning, match="begin_epoch is 5") as caught:
         seen = [ids(Epochs(unmovable, epoch)) for epoch in (5, 6)]
     assert (len(caught), seen) == (1, [list(range(10))] * 2)
 
 
+@pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
 def test_one_fit_for_each_epoch_needs_no_skip(unmovable):
     assert [ids(Epochs(unmovable, epoch)) for epoch in range(3)] == [list(range(10))] * 3
 

@@ -41,6 +41,7 @@ def over_ten(request, records):
     return make
 
 
+@pytest.mark.cpu_only("it runs no pipeline")
 def test_the_module_and_its_policies_need_no_dali():
     script = """
 import sys
@@ -74,6 +75,7 @@ def test_arguments_are_the_plugins_but_for_the_default_policy(dali, mxnet, name)
 @pytest.mark.parametrize("policy", ["PARTIAL", "FILL", "DROP"])
 @pytest.mark.parametrize("padded", [True, False])
 @pytest.mark.filterwarnings("ignore:.*pad_last_batch")
+@pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
 def test_size_and_len_are_the_plugins(records, policy, padded):
     arguments = {"reader_name": "Reader", "last_batch_policy": mx.dali.LastBatchPolicy[policy]}
     ours, theirs = (readers(records(26), 3, 4, pad_last_batch=padded) for _ in range(2))
@@ -83,6 +85,7 @@ def test_size_and_len_are_the_plugins(records, policy, padded):
 
 
 @pytest.mark.parametrize("squeeze_labels", [True, False])
+@pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
 def test_descriptions_and_values_are_the_plugins(records, mxnet, squeeze_labels):
     arguments = {"reader_name": "Reader", "data_layout": "NHWC", "squeeze_labels": squeeze_labels}
     ours = DALIClassificationIterator(readers(records(12), 2, 3), **arguments)

@@ -118,6 +118,7 @@ def test_an_iterable_source_is_not_in_a_checkpoint_and_skips_ahead():
         check_every_place(make)
 
 
+@pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
 def test_the_plugins_iterator_skips_ahead(records):
     def make():
         return plugin_iterator("pytorch", readers(records(10), 1, 4), reader_name="Reader")

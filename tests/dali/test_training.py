@@ -13,7 +13,8 @@ SAMPLES, SHARD_BATCH = 13, 3  # Shards of 6 and 7 rows: the last batch has 0 and
 @pytest.fixture(params=["modtrain", "pytorch", pytest.param("mxnet", marks=pytest.mark.mxnet)])
 def iterator(request, records):
     def make(policy):
-        pipelines = readers(records(SAMPLES), 2, SHARD_BATCH, stick_to_shard=True)
+        on_cpu = request.param != "modtrain"  # DALI's own plugins cannot drive a simulated GPU.
+        pipelines = readers(records(SAMPLES), 2, SHARD_BATCH, stick_to_shard=True, on_cpu=on_cpu)
         arguments = {"reader_name": "Reader", "last_batch_policy": mx.dali.LastBatchPolicy[policy]}
         if request.param == "modtrain":
             return mx.dali.DALIClassificationIterator(pipelines, **arguments)

@@ -21,6 +21,7 @@ def output(request, dali):
     source = pipeline(
         lambda fn: [fn.external_source(lambda: VALUES, device="gpu" if on_gpu else "cpu")],
         batch_size=3,
+        place=None,
         device_id=0 if on_gpu else None,
     )
     source.build()

@@ -11,10 +11,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import modtrain as mx
 from tests.models import SGD, as_list, convnet, cpus, samples, start, weights
 from tests.runs import long_run, shuffled
+from tests.simulated_gpus.machine import machine
 
 # The rows of four devices in each step. Worker 1, with the last two, runs out first.
 TRAIN = [(4, 4, 4, 4), (4, 4, 4, 4), (4, 4, 3, 2), (4, 4, 0, 0), (1, 0, 0, 0)]
@@ -157,6 +159,43 @@ def networks(folder, store):
 
     own = slice(2 * store.rank, 2 * store.rank + 2)
     return {kind: segmenters.fit(kind, own, store) for kind in ("flax", "torch")}
+
+
+def draws(folder, store):
+    """What two workers that are seeded alike draw in a step, and after it."""
+    context = mx.Context(sys.argv[3], store.rank)
+    mx.random.seed(5)
+    net = mx.sym.Dropout(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=64, name="fc"))
+    module = mx.mod.Module(mx.sym.LinearRegressionOutput(net, name="softmax"), context=context)
+    masks = []
+    module.fit(
+        [(np.ones((1, 3)), np.ones((1, 64)))] * 6,
+        eval_metric="mse",
+        optimizer="sgld",
+        kvstore=store,
+        num_epoch=1,
+        batch_end_callback=lambda _: masks.append(module.get_outputs()[0].asnumpy() == 0),
+    )
+    return {"masks": masks, "weights": weights(module), "next": mx.nd.random.uniform().asscalar()}
+
+
+def on_gpus(folder, store):
+    """A worker on each GPU, in steps that are captured, and in some that one sits out."""
+    torch.backends.cudnn.allow_tf32 = False
+    own = slice(store.rank, store.rank + 1)
+    module, history = fit_on([mx.gpu(store.rank)], own, store)
+    found = {"weights": weights(module), "history": history, "draws": draws(folder, store)}
+    return found | {"touched": machine.touched, "launches": machine.launches}
+
+
+def fit_on(contexts, devices, kvstore):
+    module = mx.mod.Module(convnet(batch_norm=True), context=contexts)
+    rows = 4 * len(contexts)
+    module.bind([("data", (rows, 3, 8, 8))], [("softmax_label", (rows,))])
+    batches = lists([(4, 4)] * 6 + [(3, 1), (2, 0)], devices)
+    settings = {"optimizer_params": SGD, "clip_norm": 1.0, "num_epoch": 2}
+    history = start(module).fit(batches, batches, ["acc", "ce"], kvstore=kvstore, **settings)
+    return module, history
 
 
 def abandoned(folder, store):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import modtrain as mx
@@ -15,6 +16,7 @@ from tests.conftest import AVAILABLE
 from tests.distributed import jobs
 from tests.models import assert_same_weights
 from tests.runs import long_run
+from tests.simulated_gpus.machine import machine
 
 ROOT = Path(__file__).parents[2]
 JOBS = ["-m", "tests.distributed.jobs"]
@@ -59,6 +61,32 @@ def test_flax_and_pytorch_models_weigh_workers_by_their_valid_labels(jax, tmp_pa
         assert_same_weights(first[kind][0], expected)
         assert_same_weights(second[kind][0], first[kind][0], tolerance=0)
         assert first[kind][1] == [pytest.approx(record, rel=1e-5) for record in history]
+
+
+def assert_own_masks_and_one_model(first, second):
+    masks = np.concatenate(first["masks"] + second["masks"])
+    assert len(np.unique(masks, axis=0)) == 12
+    assert_same_weights(first["weights"], second["weights"], tolerance=0)
+    # Workers may rely on this to shuffle alike.
+    assert first["next"] == second["next"]
+
+
+@pytest.mark.once
+def test_workers_that_are_seeded_alike_draw_masks_of_their_own(tmp_path):
+    assert_own_masks_and_one_model(*torchrun("draws", tmp_path, "cpu"))
+
+
+@pytest.mark.gpu(count=2)
+def test_a_worker_on_each_gpu_sums_through_nccl_and_keeps_to_its_gpu(gpus_in_children, tmp_path):
+    workers = torchrun("on_gpus", tmp_path, "gpu")
+    expected, history = jobs.fit_on([mx.cpu(0), mx.cpu(1)], slice(0, 2), "local")
+    for rank, worker in enumerate(workers):
+        assert_same_weights(worker["weights"], expected, 1e-4)
+        assert worker["history"] == [pytest.approx(record, rel=1e-4) for record in history]
+        if machine.is_installed:
+            assert worker["touched"] == {rank}
+            assert worker["launches"][rank, "nccl.all_reduce"] >= 16
+    assert_own_masks_and_one_model(*(worker["draws"] for worker in workers))
 
 
 @pytest.mark.once

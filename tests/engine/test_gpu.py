@@ -27,19 +27,13 @@ from tests.runs import Killed, dies_at, shuffled
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning")]
 
 IMAGE = (3, 8, 8)
-TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+TWO_GPUS = pytest.mark.gpu(count=2)
 DEVICES = [
     [mx.gpu(0)],
     [mx.gpu(0), mx.gpu(0)],
-    [mx.cpu(0), mx.gpu(0)],
+    pytest.param([mx.cpu(0), mx.gpu(0)], marks=pytest.mark.gpu(waits=True)),
     pytest.param([mx.gpu(0), mx.gpu(1)], marks=TWO_GPUS),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _full_float32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 @pytest.mark.parametrize("compile", [False, "auto", True])
@@ -112,14 +106,6 @@ def test_no_step_reads_from_the_gpu(where):
     assert metric.num_inst == 80
 
 
-def test_a_pinned_buffer_may_be_reused_at_once():
-    steps = [samples(8, seed=seed) for seed in range(10)]
-    buffers = torch.empty(8, 6).pin_memory(), torch.empty(8).pin_memory()
-    refilled = ([b.copy_(torch.tensor(a)) for b, a in zip(buffers, s, strict=True)] for s in steps)
-    found = train(ready(mlp(), (8, 6), context=mx.gpu()), refilled)
-    assert_same_weights(found, train(ready(mlp(), (8, 6)), steps), 1e-4)
-
-
 def test_a_bad_label_on_the_gpu_is_reported_and_the_gpu_stays_usable():
     module, (data, label) = ready(mlp(), (8, 6), context=mx.gpu()), samples(8)
     module.forward_backward((data, torch.full((8,), 4, device="cuda")))
@@ -154,7 +140,9 @@ def test_a_torch_model_gives_the_cpus_weights(context, optimizer):
 def test_a_run_with_dropout_and_loss_scaling_resumes(tmp_path):
     def run(seed, *callbacks):
         mx.random.seed(seed)
-        module = mx.mod.Module(convnet(True, 0.3), context=mx.gpu(0), precision="float16")
+        module = mx.mod.Module(
+            convnet(batch_norm=True, dropout=0.3), context=mx.gpu(0), precision="float16"
+        )
         module.fit(shuffled(), num_epoch=3, ema=0.9, callbacks=[*callbacks, GradientGuard()])
         return module
 

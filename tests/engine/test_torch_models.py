@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import modtrain as mx
+from modtrain.engine.torch.cuda_graph import GraphedStep
 from modtrain.engine.torch.tape.replay import ReplayedStep
 from modtrain.errors import LabelError, ShapeError
 from tests.models import SGD, as_list, assert_same_weights, batch, cpus, mlp, ready, samples, train
@@ -255,7 +256,7 @@ def test_a_run_resumes_bit_for_bit(tmp_path, optimizer):
 
 
 def is_replayed(module):
-    return isinstance(module._exec_group.execs[0]._steps[True], ReplayedStep)
+    return isinstance(module._exec_group.execs[0]._steps[True], ReplayedStep | GraphedStep)
 
 
 def test_a_static_model_is_replayed_and_recorded_again_when_a_setting_changes():
@@ -399,7 +400,7 @@ def test_a_bad_batch_is_named_and_changes_nothing():
         trained.forward_backward((BATCHES[0][0], np.full(8, 4)))
     with pytest.raises(LabelError, match="needs the labels"):
         trained.forward_backward(batch(BATCHES[0][0]))
-    with pytest.raises(ShapeError, match=r"'data' on cpu\(0\) has shape \(4, 3, 12, 12\)"):
+    with pytest.raises(ShapeError, match=r"'data' on .pu\(0\) has shape \(4, 3, 12, 12\)"):
         trained.forward_backward(samples(8, (3, 12, 12)))
     trained.fit(BATCHES[1:2], num_epoch=1)
     assert_same_model(model, expected)

@@ -170,4 +170,9 @@ def test_test_io_reads_each_sample_and_trains_nothing(run, source, loader):
 @pytest.mark.gpu
 @pytest.mark.parametrize("source", [f"{RECORDS} {GREY}", "--data-dir mnist"])
 def test_lenet_learns_on_a_gpu_named_twice(run, source, loader):
-    assert run(MLP, "--network lenet --num-epochs 2 --gpus 0,0", source, loader).accuracy > 0.85
+    on_gpu, on_cpu = (
+        run(MLP, "--network lenet --num-epochs 2", devices, source, loader).accuracy
+        for devices in ("--gpus 0,0", "--cpus 2")
+    )
+    assert on_cpu > 0.8
+    assert on_gpu == pytest.approx(on_cpu, abs=0.02)

@@ -13,6 +13,7 @@ from modtrain.errors import LabelError, ShapeError
 from modtrain.metric.base import registry
 from modtrain.metric.labels import RangeCheck
 from modtrain.metric.shards import update_from_shards
+from tests import gpus
 
 ROWS = 23
 
@@ -57,11 +58,11 @@ every_metric = pytest.mark.parametrize(("name", "arguments", "data"), CASES)
 
 def value(metric, label, pred):
     metric = mx.metric.create(metric)
-    metric.update([np.asarray(label)], [np.asarray(pred)])
+    metric.update([np.asarray(label)], [torch.as_tensor(np.asarray(pred), device=gpus.device())])
     return metric.get()[1]
 
 
-def feed(metric, pairs, cuts, devices, place=lambda tensor, device: tensor):
+def feed(metric, pairs, cuts, devices, place=lambda tensor, d: tensor.to(gpus.device(d))):
     """Cut the rows at `cuts`, and give `devices` pieces at a time as one batch."""
     pieces = np.split(np.arange(ROWS), cuts)
     for start in range(0, len(pieces), devices):

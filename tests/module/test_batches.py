@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import modtrain as mx
 from modtrain.errors import LabelError, ShapeError
 from modtrain.module.binder import SHAPES_PER_DEVICE
+from tests import gpus
 from tests.models import (
     CLASSES,
     as_list,
@@ -138,7 +139,7 @@ def test_rows_are_shared_by_workload(engine, rows, workload, expected):
     module.forward(batch(data, label))
     (outputs,) = module.get_outputs(merge_multi_context=False)
     assert [output.shape for output in outputs] == [(count, CLASSES) for count in expected]
-    assert [output.context for output in outputs] == [mx.cpu(i) for i in range(4)]
+    assert [output.context for output in outputs] == [gpus.context(i) for i in range(4)]
     truth = mlp_by_hand(weights(module), data)
     np.testing.assert_allclose(np.concatenate([o.asnumpy() for o in outputs]), truth, atol=1e-6)
 
@@ -291,24 +292,24 @@ BAD_BATCHES = {
     "shards that disagree": (
         [GOOD, batch(DATA[:5, :4], LABEL[:5])],
         ShapeError,
-        r"'data' on cpu\(1\) has shape \(5, 4\), but cpu\(0\) has \(5, 6\)",
+        r"'data' on .pu\(1\) has shape \(5, 4\), but .pu\(0\) has \(5, 6\)",
     ),
     "another width": (
         batch(DATA[:, :4], LABEL),
         ShapeError,
-        r"'data' on cpu\(0\) has shape \(5, 4\) \(bound as \(5, 6\)\).*'fc1_weight'",
+        r"'data' on .pu\(0\) has shape \(5, 4\) \(bound as \(5, 6\)\).*'fc1_weight'",
     ),
     "too few labels": (
         [GOOD, batch(DATA[:5], LABEL[:4])],
         ShapeError,
-        r"'softmax_label' on cpu\(1\) has shape \(4,\).*5 rows",
+        r"'softmax_label' on .pu\(1\) has shape \(4,\).*5 rows",
     ),
     "labels of another width": (
         batch(DATA, np.zeros((10, 3))),
         ShapeError,
-        r"'softmax_label' on cpu\(0\) has shape \(5, 3\)",
+        r"'softmax_label' on .pu\(0\) has shape \(5, 3\)",
     ),
-    "labels on one device only": ([GOOD, batch(DATA[:5])], ShapeError, r"cpu\(1\) has the inputs"),
+    "labels on one device only": ([GOOD, batch(DATA[:5])], ShapeError, r".pu\(1\) has the inputs"),
     "two data arrays": (mx.io.DataBatch([DATA, DATA], [LABEL]), ShapeError, r"\['data'\].*2 array"),
     "too much padding": (batch(DATA, LABEL, pad=11), ShapeError, "pad=11"),
     "unknown keys": (
@@ -321,7 +322,7 @@ BAD_BATCHES = {
     "a label too large": (
         [GOOD, batch(DATA[:2], [0, CLASSES])],
         LabelError,
-        r"on cpu\(1\) holds the label 4.*0 to 3",
+        r"on .pu\(1\) holds the label 4.*0 to 3",
     ),
     "a negative label": (batch(DATA, -LABEL), LabelError, "label -3"),
     "a label that is NaN": (batch(DATA, LABEL * np.nan), LabelError, "label nan"),
@@ -354,7 +355,7 @@ def test_score_refuses_a_label_out_of_range(engine, metric, label):
 def test_labels_for_a_metric_must_match_the_last_forward_pass():
     module, metric = ready(mlp(), (10, 6), 2), mx.metric.Accuracy()
     module.forward(as_list(DATA, LABEL, [6, 4]))
-    with pytest.raises(ShapeError, match=r"on cpu\(0\) has shape \(5,\).*ran 6 rows"):
+    with pytest.raises(ShapeError, match=r"on .pu\(0\) has shape \(5,\).*ran 6 rows"):
         module.update_metric(metric, [[LABEL[:5]], [LABEL[5:]]], pre_sliced=True)
     with pytest.raises(ShapeError, match="1 lists of labels for 2 device"):
         module.update_metric(metric, [[LABEL]], pre_sliced=True)

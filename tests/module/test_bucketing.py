@@ -183,7 +183,7 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path):
 def test_few_buckets_compile_and_a_resumed_run_compiles_the_same(tmp_path, monkeypatch):
     compiled = []
 
-    def note(engine, training, with_loss):
+    def note(engine, training, with_loss, backend):
         compiled.append(engine.bucket)
         return engine.programs[training].function
 
@@ -203,13 +203,14 @@ def test_few_buckets_compile_and_a_resumed_run_compiles_the_same(tmp_path, monke
     assert compiled == ["6", "2"]
 
 
+@pytest.mark.cpu_only("tapes are the CPU's")
 def test_memory_is_kept_for_a_bounded_share_of_the_buckets(monkeypatch):
     lengths = [n for _ in range(4) for n in (2, 3, 4, 5)]
     plain = train(bucketed(compile=False), batches(lengths=lengths))
     sizes = {
         key: each._exec_group.execs[0].plan.activations for key, each in plain._buckets.items()
     }
-    monkeypatch.setattr(policy, "_RECORDED_IN_ALL", sizes[2] + sizes[3])
+    monkeypatch.setattr("modtrain.engine.torch.executor.RECORDED_IN_ALL", sizes[2] + sizes[3])
     monkeypatch.setattr(policy, "_WORTH_KERNELS", (3, 0))
     module = train(bucketed(), batches(lengths=lengths))
     executors = {key: each._exec_group.execs[0] for key, each in module._buckets.items()}

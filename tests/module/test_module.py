@@ -152,7 +152,7 @@ def test_parameter_arrays_are_live(engine):
     module = ready(mlp(), (10, 6), 2, engine=engine)
     held, params = module._arg_params["fc1_weight"], weights(module)
     for array in module._exec_group.param_arrays[module._exec_group.param_names.index("fc2_bias")]:
-        array += mx.nd.arange(4)
+        array += mx.nd.arange(4, ctx=array.context)
     params["fc2_bias"] += np.arange(4)
     np.testing.assert_allclose(module.predict(DATA).asnumpy(), mlp_by_hand(params, DATA), atol=1e-6)
     np.testing.assert_array_equal(module._exec_group.execs[1].arg_dict["data"].asnumpy(), DATA[5:])

@@ -172,6 +172,7 @@ def test_a_second_fit_retunes_every_module():
     assert_same_weights(module, single)
 
 
+@pytest.mark.cpu_only("the guard does not wait for a GPU")
 def test_the_guard_stops_the_step_before_any_module_takes_it():
     module = bound(chain())
     before, update = weights(module), module.update

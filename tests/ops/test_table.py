@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import modtrain as mx
+from modtrain.engine.torch.capture_check import check_capture
 from modtrain.engine.torch.step import Step
 from modtrain.engine.torch.tape.recording import record
 from modtrain.engine.torch.tape.replay import ReplayedStep
@@ -226,15 +227,15 @@ def test_every_case_runs_under_autocast():
 def test_every_case_gives_the_same_in_a_cuda_graph_as_on_the_cpu():
     symbol, values = all_in_one_graph(on_device(CASES))
     expected = run_ours(symbol, values, training=True)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        found = run_ours(symbol, values, training=True, place=lambda t: channels_last(t).cuda())
-        assert_same_pass(found, expected, tolerance=1e-4)
+    found = run_ours(symbol, values, training=True, place=lambda t: channels_last(t).cuda())
+    assert_same_pass(found, expected, tolerance=1e-4)
 
-        program = lower(symbol, training=True)
-        tensors = [channels_last(torch.from_numpy(values[name])).cuda() for name in program.inputs]
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            outputs, *_ = program.function(*tensors)
+    program = lower(symbol, training=True)
+    tensors = [channels_last(torch.from_numpy(values[name])).cuda() for name in program.inputs]
+    assert check_capture(lambda: program.function(*tensors), tensors[0].device).obstacle is None
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs, *_ = program.function(*tensors)
     graph.replay()
     replayed = expected._replace(outputs=[output.cpu().numpy() for output in outputs])
     assert_same_pass(replayed, expected, tolerance=1e-4)

@@ -9,6 +9,7 @@ from modtrain.errors import ParameterError, ShapeError
 from modtrain.ndarray import NDArray
 from modtrain.ndarray.interop import as_tensor
 from modtrain.optimizer.flat import FlatUpdater, Slot
+from tests import gpus
 
 SHAPES = {
     "conv_weight": (2, 3, 2, 2),
@@ -39,8 +40,8 @@ def values(index, step):
 class Flat:
     """The parameters in flat buffers with gaps, the kernels channels-last."""
 
-    def __init__(self, optimizer, order=tuple(NAMES), context=None):
-        self.optimizer, self.context, self.steps = optimizer, context or mx.cpu(), 0
+    def __init__(self, optimizer, order=tuple(NAMES)):
+        self.optimizer, self.context, self.steps = optimizer, gpus.context(), 0
         self.slots, offset = {}, 0
         for index in order:
             like = torch.empty(SHAPES[NAMES[index]])
@@ -48,8 +49,7 @@ class Flat:
                 like = torch.empty(like.shape, memory_format=torch.channels_last)
             self.slots[index] = Slot(index, offset, tuple(like.shape), like.stride())
             offset += like.numel() + -like.numel() % 4
-        device = "cuda" if self.context.device_type == "gpu" else "cpu"
-        self.flat, self.grads = torch.zeros(2, offset, device=device)
+        self.flat, self.grads = torch.zeros(2, offset, device=gpus.device())
         self.write(self.flat, lambda index: values(index, 0))
         self.updater = FlatUpdater(optimizer, list(self.slots.values()))
 
@@ -61,7 +61,8 @@ class Flat:
         self.steps += 1
         poison = np.float32([np.inf, np.nan][self.steps % 2] if skip else 1)
         self.write(self.grads, lambda index: values(index, self.steps) * poison)
-        self.updater.step_unless(torch.tensor(skip), self.flat, self.grads, self.context)
+        skips = torch.tensor(skip, device=self.flat.device)
+        self.updater.step_unless(skips, self.flat, self.grads, self.context)
         return self
 
     def train(self, steps):
@@ -158,6 +159,7 @@ def test_momentum_turned_on_midway_starts_from_zero():
 
 
 @pytest.mark.parametrize(("wd", "runs"), [(0, 1), (0.1, 3)])
+@pytest.mark.cpu_only("it counts the CPU's fused kernel")
 def test_a_rule_runs_once_for_adjacent_parameters_that_it_treats_alike(wd, runs):
     flat = Flat(mx.optimizer.Adam(wd=wd, param_idx2name=NAMES)).train(1)
     with torch.autograd.profiler.profile() as profile:
@@ -259,7 +261,7 @@ def test_begin_num_update_overrules_the_adopted_count():
 
 class Counting(mx.optimizer.Optimizer):
     def create_state(self, index, weight):
-        return [0, (mx.nd.zeros(weight.shape),)]
+        return [0, (mx.nd.zeros(weight.shape, weight.context),)]
 
     def update(self, index, weight, grad, state):
         self._update_count(index)
@@ -356,10 +358,3 @@ def test_a_built_in_rule_reads_no_value_on_the_host(name, rule):
     weights, grads = flat.flat.to("meta"), flat.grads.to("meta")
     flat.updater.step_unless(grads.isnan().any(), weights, grads, mx.cpu())
     assert flat.optimizer.num_update == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "rule"), ALL_RULES)
-def test_a_gpu_steps_as_the_host_does(name, rule):
-    first, second = (mx.optimizer.create(name, **rule, **SETTINGS) for _ in range(2))
-    assert_same(Flat(first, context=mx.gpu()).train(5), OneByOne(second).train(5))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import modtrain as mx
-from tests import models
+from tests import gpus, models
 
 NAMES = dict(enumerate(["fc_weight", "fc_bias", "bn_gamma", "bn_beta"]))
 # MXNet's first sum of gradients aliases a Module's buffer, so here the first update ends a sum.
@@ -65,10 +65,11 @@ def train(library, name, names=NAMES, **arguments):
     optimizer.set_lr_mult({"fc_bias": 2, 2: 0.5})
     optimizer.set_wd_mult({"bn_beta": 0.1})
     updater = library.optimizer.get_updater(optimizer)
-    weights = [library.nd.array(random.randn(3, 2)) for _ in names]
+    context = gpus.context() if library is mx else None
+    weights = [library.nd.array(random.randn(3, 2), context) for _ in names]
     for _ in range(20):
         for index, weight in enumerate(weights):
-            updater(index, library.nd.array(random.randn(3, 2)), weight)
+            updater(index, library.nd.array(random.randn(3, 2), context), weight)
     return values(weights), values(list(updater.states.values())), optimizer
 
 

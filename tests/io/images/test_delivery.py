@@ -1,8 +1,11 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
 
 import modtrain as mx
+from modtrain import _cuda
 from modtrain.errors import ModtrainWarning
 from modtrain.io.images.normaliser import Normaliser
 from modtrain.io.images.recycling import Recycler
@@ -107,20 +110,20 @@ def test_gpus_get_the_batches_that_the_host_does(rec, dtype):
 
 @pytest.mark.gpu
 def test_batches_outlast_a_busy_gpu(rec):
-    sums, work = [], torch.ones(4096, 4096, device="cuda")
+    sums = []
     for batch in opened(rec, 1, context=mx.gpu(0), prefetch_buffer=1):
-        work @ work
+        torch.cuda._sleep(10_000_000)
         sums.append(as_tensor(batch.data[0]).double().sum())
     expected = [batch.data[0].asnumpy().sum(dtype=float) for batch in opened(rec, 1)]
     assert [value.item() for value in sums] == pytest.approx(expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(waits=True)
 def test_without_a_side_stream_batches_are_copied_plainly(rec, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise RuntimeError("out of streams")
 
-    with monkeypatch.context() as patch, pytest.warns(ModtrainWarning, match="out of streams"):
-        patch.setattr(torch.cuda, "Stream", refuse)
-        lists = opened(rec, context=[mx.gpu(0)])
-    assert_same_rows(lists, opened(rec))
+    monkeypatch.setattr(torch.cuda, "Stream", refuse)
+    monkeypatch.setattr(_cuda, "_copy_stream", functools.cache(_cuda._copy_stream.__wrapped__))
+    with pytest.warns(ModtrainWarning, match="out of streams"):
+        assert_same_rows(opened(rec, context=[mx.gpu(0)]), opened(rec))

@@ -1,0 +1,85 @@
+"""Where a step of modtrain may make the host wait for a GPU.
+
+A wait is judged by the innermost caller that is listed here or is not modtrain's. Whatever a
+script asks for itself, such as `metric.get()` in a callback, is its own affair.
+"""
+
+import inspect
+import os
+import sysconfig
+from functools import cache
+from pkgutil import resolve_name
+
+from .machine import LIBRARY, SIMULATOR, frames, machine
+
+STEPS = [
+    "module.module:Module.forward",
+    "module.module:Module.backward",
+    "module.module:Module.update",
+    "module.module:Module.update_metric",
+    "module.training:Training._train_epoch",
+    "module.base_module:BaseModule._batches",
+    "module.module:Module.get_outputs",
+    "module.module:Module._drop_padded_rows",
+    "io.iterator:DataIter.__next__",
+    "metric.streaming:StreamingMetric.update",
+]
+
+PLANNED = {
+    "the host stays within a few steps of a GPU": ["_cuda:Throttle.start_step"],
+    "the run is measured or saved": [
+        "module.training:Training._measure",
+        "module.training:Training._validate",
+        "module.saving:Saving._save",
+        "metric.sharing:SharedMetric.pool",
+        "metric.glance:glance",
+    ],
+    "a script's own metric or optimizer works on the host": [
+        "metric.custom:CustomMetric.update",
+        "metric.sharing:_Relay._hold",
+    ],
+    "MXNet's streams can be joined to PyTorch's only through the host": [
+        "engine.mxnet:MXNetEngine.wait",
+        "engine.mxnet:MXNetExecutor.forward",
+        "engine.mxnet:MXNetExecutor.backward",
+        "ndarray.interop:to_mxnet",
+        "optimizer.mxnet_bridge:MXNetParameters.__enter__",
+        "optimizer.mxnet_bridge:MXNetParameters.__exit__",
+        "_cuda:copy_and_wait",
+    ],
+    "setting up, once": [
+        "module.binder:Binder.executor",
+        "module.module:Module.bind",
+        "optimizer.flat:FlatUpdater._flatten_states",
+        "optimizer.states:placed",
+        "engine.torch.executor:TorchExecutor._take",
+        "engine.torch.network_executor:NetworkExecutor._take",
+    ],
+}
+
+_PYTHONS = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib"))
+
+
+@cache
+def _code_of(*names):
+    return {inspect.unwrap(resolve_name(f"modtrain.{name}")).__code__ for name in names}
+
+
+def check(what):
+    """Count a wait, which is a fault if a step did not plan it."""
+    callers = [frame.f_code for frame in frames()]
+    ours = [code for code in callers if code.co_filename.startswith(LIBRARY)]
+    machine.waits[ours[0].co_name if ours else "the script"] += 1
+    if not ours or machine.may_wait:
+        return
+    steps, planned = _code_of(*STEPS), _code_of(*(n for names in PLANNED.values() for n in names))
+    for code in callers:
+        if code in planned or _is_the_scripts(code.co_filename):
+            return
+        if code in steps:
+            machine.fault(f"an unplanned wait for {what} in {code.co_name}")
+            return
+
+
+def _is_the_scripts(path):
+    return not path.startswith((LIBRARY, SIMULATOR, "<modtrain", "<frozen", *_PYTHONS))
