@@ -13,8 +13,16 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import ModtrainError, ModtrainWarning
 from . import check, im2rec, inspect, plot, run
+from .selftest import command as selftest
 
-_COMMANDS = {"run": run, "im2rec": im2rec, "check": check, "plot": plot, "inspect": inspect}
+_COMMANDS = {
+    "run": run,
+    "im2rec": im2rec,
+    "check": check,
+    "plot": plot,
+    "inspect": inspect,
+    "selftest": selftest,
+}
 
 # The first is argparse's, and the others are a shell's for SIGINT and SIGPIPE.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
@@ -51,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="modtrain", description="Tools for modtrain's files.")
+    parser = argparse.ArgumentParser(prog="modtrain", description="modtrain's tools.")
     parser.add_argument("--version", action="version", version=f"modtrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

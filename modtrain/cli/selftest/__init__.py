@@ -1,0 +1,1 @@
+"""`modtrain selftest`: the `command`, its `checks`, their `workload`, and their `processes`."""
