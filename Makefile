@@ -8,23 +8,47 @@ REQUIRE ?=
 # Packages are compiled as they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Test processes run side by side, and OpenMP threads that share a core spin on each other.
-PYTEST = OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest -q $(PYTEST_ARGS)
+# $(call pytest,ENVIRONMENT,WHAT IT MUST HAVE). Test processes run side by side, and OpenMP threads
+# that share a core spin on each other.
+pytest = MODTRAIN_TEST_REQUIRE="$(2) $(REQUIRE)" OMP_NUM_THREADS=1 \
+	.venv/$(1)/bin/python -m pytest -q $(PYTEST_ARGS)
 
-.PHONY: demo environments test test-mxnet test-current lint benchmark
+.PHONY: demo environments lint benchmark gpu-report
+.PHONY: test test-mxnet test-current test-gpu test-newest test-oldest
 
 demo: .venv/demo/.ready
 	.venv/demo/bin/python examples/digits.py
 
 environments: .venv/mxnet/.ready .venv/current/.ready
 
-test: test-mxnet test-current
+test: test-mxnet test-current test-gpu
 
 test-mxnet: .venv/mxnet/.ready
-	MODTRAIN_TEST_REQUIRE=mxnet,dali,$(REQUIRE) $(PYTEST)
+	$(call pytest,mxnet,mxnet dali) -m "not gpu"
 
 test-current: .venv/current/.ready
-	MODTRAIN_TEST_REQUIRE=dali,jax,$(REQUIRE) $(PYTEST) -m "not once"
+	$(call pytest,current,dali jax) -m "not gpu and not once"
+
+# On real GPUs if these environments' PyTorch sees any, and else on simulated ones.
+test-gpu: environments
+	$(call pytest,mxnet,mxnet dali) -m gpu
+	$(call pytest,current,dali jax) -m "gpu and (dali or jax) and not once"
+
+# Outside CI. The first takes what a fresh install would take today, and so is built anew.
+test-newest:
+	rm -rf .venv/newest
+	$(MAKE) .venv/newest/.ready
+	$(call pytest,newest,dali jax) -m "not gpu"
+	$(call pytest,newest,dali jax) -m gpu
+
+test-oldest: PYTHON = python3.10
+test-oldest: .venv/oldest/.ready
+	$(call pytest,oldest,mxnet dali) -m "not gpu"
+	$(call pytest,oldest,mxnet dali) -m gpu
+
+# With the Python and the packages that the machine has. ARGS=--help lists the parts.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 lint: .venv/current/.ready
 	.venv/current/bin/ruff check .

@@ -65,6 +65,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         option(name, action="store_true", help=help)
 
     option("--workloads", nargs="+", choices=ON_CPU)
+    option("--races", nargs="+", choices=heats.SUBJECTS, default=heats.SUBJECTS)
     option("--rounds", type=int, help=f"at least 2; {ROUNDS}, or {SHORT_ROUNDS} with --short")
     flag("--gpu", "the GPU's workloads and peers, on gpu(0)")
     flag("--torch", "race a torch.nn.Module in fit against its hand-written loop")
@@ -129,7 +130,7 @@ def chosen_heats(args: argparse.Namespace, network: str) -> list[Heat]:
         *(heats.of_callbacks() if args.callbacks else ()),
     ]
     usual = heats.on_gpu(network) if args.gpu else heats.on_cpu(network, args.torch_compile)
-    return asked_for or usual
+    return [heat for heat in asked_for or usual if heat.subject in args.races]
 
 
 def time_short_runs(args: argparse.Namespace) -> None:

@@ -33,7 +33,11 @@ class Heat:
 
     ours: Contender
     peers: list[Peer]
+    subject: str = "peers"
+    """One of `SUBJECTS`."""
 
+
+SUBJECTS = ("peers", "lists", "records")
 
 _JAX = ("jax", "flax", "optax")
 
@@ -52,7 +56,7 @@ COMPILED = Contender("PyTorch loop, compiled", "torch_loop.TorchLoop", {"compile
 FLAX = Contender("Flax loop", "flax_loop.FlaxLoop", needs=_JAX)
 LIGHTNING = Contender("Lightning", "lightning_fit.LightningFit", needs=("lightning",))
 
-_LISTS = Heat(LISTS, [Peer(SLICED, 1.0)])
+_LISTS = Heat(LISTS, [Peer(SLICED, 1.0)], "lists")
 
 
 def on_cpu(network: str, with_compiled: bool) -> list[Heat]:
@@ -68,7 +72,7 @@ def on_gpu(network: str) -> list[Heat]:
     """A target against the faster of PyTorch and Flax is one against each of them."""
     if network == "resnet50":
         peers = [Peer(COMPILED, 1.15, memory_target=1.1), Peer(FLAX, 1.15)]
-        return [Heat(SYMBOL, peers), Heat(RECORDS, [Peer(SYMBOL, 0.9)]), _LISTS]
+        return [Heat(SYMBOL, peers), Heat(RECORDS, [Peer(SYMBOL, 0.9)], "records"), _LISTS]
     if network == "lenet":
         return [Heat(SYMBOL, [Peer(COMPILED), Peer(FLAX), Peer(LIGHTNING)]), _LISTS]
     return [Heat(SYMBOL, [Peer(COMPILED, 1.0), Peer(FLAX, 1.0), Peer(LIGHTNING, 3.0)]), _LISTS]
