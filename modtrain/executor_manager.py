@@ -80,7 +80,6 @@ class DataParallelExecutorManager:
 
     def copy_to(self, arg_params: Mapping[str, Any], aux_params: Mapping[str, Any]) -> None:
         """Write each parameter's and state's mean over the devices into the given arrays."""
-        self.execgrp.engine.wait()
         named = (
             *zip(map(arg_params.__getitem__, self.param_names), self.param_arrays, strict=True),
             *zip(map(aux_params.__getitem__, self.execgrp.aux_names), self.aux_arrays, strict=True),

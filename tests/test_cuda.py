@@ -1,5 +1,6 @@
 """Which GPU is current and which are touched, their generators, and waiting for them."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -53,14 +54,18 @@ def test_such_a_model_may_come_on_the_cpu(simulated):
 
 
 def test_a_run_on_the_second_gpu_touches_no_other(simulated, tmp_path):
+    gc.collect()
+    mx._cuda._borrowed.release_finished()  # Or what earlier tests have left would count.
+    simulated.forget_work()
     mx.random.seed(1)
     module = ready(mlp(), (8, 4096), context=mx.gpu(1), precision="float16")
     source = mx.io.NDArrayIter(*samples(43, (4096,)), 8, shuffle=True)
     callbacks = [Checkpoint(tmp_path), GradientGuard()]
     module.fit(source, source, ["acc", "ce"], num_epoch=2, ema=0.9, callbacks=callbacks)
     torch.from_dlpack(module.predict(source)).sum().item()
-    mx.nd.waitall()
     assert simulated.touched == {1}
+    mx.nd.waitall()
+    assert simulated.touched == {gpu for gpu in range(4) if torch.cuda.memory_reserved(gpu)}
 
 
 @pytest.mark.gpu(count=2)

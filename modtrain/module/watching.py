@@ -23,7 +23,6 @@ def internal_outputs(
 
     PyTorch computes them, on either engine, and the run goes on as if nobody had looked.
     """
-    executor.engine.wait()
     variables = {**executor.arguments, **executor.replica.aux}
     return _internals_of(executor.engine).outputs(variables, is_train, with_inputs=with_inputs)
 

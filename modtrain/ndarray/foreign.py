@@ -14,12 +14,8 @@ def foreign_tensor(array: Any) -> torch.Tensor:
     """Any array but ours and torch's as a tensor, on the same memory wherever that is safe."""
     if isinstance(array, np.ndarray):
         return _from_numpy(array)
-    # MXNet's iterators and DALI refill their arrays, on streams that do not wait for torch's.
     if is_mxnet(array, "ndarray.NDArray"):
-        if array.context.device_type == "gpu":
-            return _cuda.copy_and_wait(torch.from_dlpack(array.to_dlpack_for_read()))
-        # On the CPU an array may be in oneDNN's blocked layout, which only a copy undoes.
-        return _from_numpy(array.asnumpy())
+        return _from_mxnet(array)
     if hasattr(array, "as_tensor"):  # A DALI TensorList.
         array = array.as_tensor()
     if is_sharded(array):
@@ -30,8 +26,17 @@ def foreign_tensor(array: Any) -> torch.Tensor:
         tensor = torch.as_tensor(array)
     else:
         return _from_numpy(np.asarray(array), type(array))
+    # DALI refills its arrays, on a stream that does not wait for torch's.
     is_dalis = tensor.is_cuda and hasattr(array, "copy_to_external")
     return _cuda.copy_and_wait(tensor) if is_dalis else _cuda.borrow(tensor)
+
+
+def _from_mxnet(array: Any) -> torch.Tensor:
+    if array.context.device_type == "gpu":
+        # MXNet's iterators refill their arrays, as DALI does.
+        return _cuda.copy_and_wait(torch.from_dlpack(array.to_dlpack_for_read()))
+    # On the CPU an array may be in oneDNN's blocked layout, which only a copy undoes.
+    return _from_numpy(array.asnumpy())
 
 
 def _from_numpy(array: np.ndarray, source: type = np.ndarray) -> torch.Tensor:

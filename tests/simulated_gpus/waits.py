@@ -45,8 +45,9 @@ PLANNED = {
         "ndarray.interop:to_mxnet",
         "optimizer.mxnet_bridge:MXNetParameters.__enter__",
         "optimizer.mxnet_bridge:MXNetParameters.__exit__",
-        "_cuda:copy_and_wait",
+        "ndarray.foreign:_from_mxnet",
     ],
+    "a DALI pipeline's raw output is copied before its next run": ["_cuda:copy_and_wait"],
     "setting up, once": [
         "module.binder:Binder.executor",
         "module.module:Module.bind",

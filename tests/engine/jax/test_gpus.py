@@ -28,3 +28,18 @@ def test_a_gpu_that_jax_has_taken_before_modtrain_was_imported_is_named(simulate
     module = mx.mod.Module(nnx_model(), loss="cross_entropy", context=mx.gpu(0))
     with pytest.warns(ModtrainWarning, match=r"60.0 GB of gpu\(0\).*Import modtrain before"):
         module.bind(DATA, LABELS)
+
+
+@pytest.mark.gpu
+def test_an_executor_that_a_script_drives_itself_waits_for_its_passes():
+    module = mx.mod.Module(linen_model(), loss="cross_entropy", context=mx.gpu())
+    module.fit(BATCHES[:1], num_epoch=1)
+    module.forward_backward(BATCHES[1])
+    (executor,) = module._exec_group.execs
+    outputs, gradient = executor.outputs[0].asnumpy(), executor.grad_dict["fc.bias"].asnumpy()
+    executor.forward(is_train=True)
+    executor.backward()
+    assert executor.grad_dict["fc.bias"].asnumpy() == pytest.approx(gradient)
+    executor.arg_dict["fc.bias"] += 1
+    executor.forward()
+    assert executor.outputs[0].asnumpy() == pytest.approx(outputs + 1, abs=1e-5)

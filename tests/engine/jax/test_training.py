@@ -58,6 +58,7 @@ def test_twenty_steps_give_a_hand_written_loops_weights(make, batch_norm, split)
         module.set_params(start.variables, None)
 
 
+@pytest.mark.cpu_only(reason="it counts on the CPU's devices")
 def test_each_context_is_a_jax_device_that_reads_the_replicas_own_memory():
     module = fit(linen_model(), BATCHES[:1], devices=2)
     for device, executor in zip(jax.devices(), module._exec_group.execs, strict=False):
@@ -261,7 +262,7 @@ def test_a_bad_batch_is_named_and_changes_nothing():
     trained = fit(linen_model(batch_norm=True), BATCHES[:1])
     with pytest.raises(LabelError, match="label 4, but with 4 classes"):
         trained.forward_backward((BATCHES[0][0], np.full(8, 4)))
-    with pytest.raises(ShapeError, match=r"'data' on cpu\(0\) has shape \(8, 7, 7, 2\)"):
+    with pytest.raises(ShapeError, match=r"'data' on .pu\(0\) has shape \(8, 7, 7, 2\)"):
         trained.forward_backward(samples(8, (7, 7, 2)))
     trained.fit(BATCHES[1:2], num_epoch=1)
     assert_same(trained, by_hand(Convnet(batch_norm=True).bind(first_variables(True)), BATCHES[:2]))
