@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -102,3 +103,13 @@ def test_it_is_too_late_once_real_mxnet_is_imported(mxnet):
 def test_run_needs_a_script(line, cause, capsys):
     assert main(["run", *line]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_two_copies_of_the_aliass_folder_on_the_path_run_the_users_sitecustomize_once(tmp_path):
+    folders = [tmp_path / name for name in ("first", "second", "user")]
+    for folder in folders[:2]:
+        shutil.copytree(ROOT / "modtrain/alias/startup", folder)
+    folders[2].mkdir()
+    (folders[2] / "sitecustomize.py").write_text("print('customised')")
+    done = python("-c", "", path=os.pathsep.join(map(str, folders)))
+    assert (done.stdout, done.stderr) == ("customised\n", "")

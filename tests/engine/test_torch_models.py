@@ -13,7 +13,18 @@ import modtrain as mx
 from modtrain.engine.torch.cuda_graph import GraphedStep
 from modtrain.engine.torch.tape.replay import ReplayedStep
 from modtrain.errors import LabelError, ShapeError
-from tests.models import SGD, as_list, assert_same_weights, batch, cpus, mlp, ready, samples, train
+from tests.models import (
+    SGD,
+    as_list,
+    assert_same_weights,
+    batch,
+    cpus,
+    mlp,
+    ready,
+    samples,
+    train,
+    weights,
+)
 from tests.networks import Convnet, assert_same_model, by_hand, sgd
 from tests.runs import Killed, dies_at, shuffled
 
@@ -427,3 +438,24 @@ def test_a_symbol_takes_a_torch_optimizer_too():
     expected = ready(mlp(), (8, 6))
     expected._optimizer.set_wd_mult({"fc1_bias": 1, "fc2_bias": 1})
     assert_same_weights(train(module, batches), train(expected, batches))
+
+
+def test_a_label_that_a_users_loss_cannot_take_is_named_and_its_ignored_one_is_not():
+    data, label = samples(8)
+    loss = nn.CrossEntropyLoss(ignore_index=255)
+    module = mx.mod.Module(nn.Linear(6, 4), loss=loss, context=cpus(2))
+    module.fit([(data, np.where(label == 0, 255, label))], num_epoch=1)
+    before = weights(module)
+    with pytest.raises(LabelError, match="label 4, but with 4 classes"):
+        module.fit([(data, label + 1)], num_epoch=1)
+    assert_same_weights(module, before, 0)
+
+
+def test_a_loss_with_as_many_classes_as_rows_takes_any_row_as_a_label():
+    def contrastive(outputs, partner):
+        return F.cross_entropy(outputs @ outputs.T, partner)
+
+    model, steps = nn.Linear(6, 4), [(samples(8)[0], np.arange(8) ^ 1)] * 4
+    expected = by_hand(model, steps, loss=contrastive)
+    mx.mod.Module(model, loss=contrastive).fit(steps, None, "loss", optimizer=sgd, num_epoch=1)
+    assert_same_model(model, expected)

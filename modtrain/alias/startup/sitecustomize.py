@@ -31,7 +31,9 @@ class _AliasOnFirstUse:
 
 
 def _run_the_one_we_hide() -> None:
-    spec = PathFinder.find_spec(__name__, [folder for folder in sys.path if folder != _HERE])
+    # Only from later folders, or two copies of modtrain on the path would run each other for ever.
+    last = max((i for i, folder in enumerate(sys.path) if folder == _HERE), default=-1)
+    spec = PathFinder.find_spec(__name__, sys.path[last + 1 :])
     if spec and spec.loader:
         sys.modules[__name__] = hidden = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(hidden)
