@@ -6,6 +6,7 @@ import torch
 
 import modtrain as mx
 from modtrain import _workers
+from modtrain.io.wrappers.snapshot import snapshot
 from modtrain.module.parts import Parts
 from modtrain.ndarray.interop import lend_to_mxnet, to_mxnet
 from tests.models import CLASSES, batch, convnet, ready, samples, train
@@ -102,8 +103,31 @@ def test_mxnets_iterators_may_refill_a_batch_on_a_gpu_at_once(simulated, mxnet):
     assert not simulated.faults
 
 
-def test_mxnets_waitall_is_part_of_ours(simulated, mxnet):
-    tensor = torch.empty(3, device="cuda")
-    mxnet.nd.ones(3, out=lend_to_mxnet(tensor))
+def test_batch_norms_statistics_are_there_when_backward_returns(simulated, mxnet):
+    module = ready(convnet(batch_norm=True), SHAPE, context=mx.gpu(), engine="mxnet")
+    module.forward_backward(STEP)
+    assert module._exec_group.aux_arrays[0][0].asnumpy().any() and not simulated.faults
+
+
+def late_ones(mxnet, out):
+    """Have MXNet's scheduler write ones to `out`, after work that takes it a while."""
+    slow = mxnet.nd.zeros((600, 600))
+    for _ in range(10):
+        slow = mxnet.nd.dot(slow, slow)
+    mxnet.nd.elemwise_add(slow[0, : len(out)], mxnet.nd.ones(len(out)), out=out)
+
+
+def test_our_waitall_covers_what_mxnets_scheduler_has_yet_to_start(mxnet):
+    tensor = torch.zeros(3)
+    late_ones(mxnet, lend_to_mxnet(tensor))
     mx.nd.waitall()
-    assert tensor.tolist() == [1, 1, 1] and not simulated.faults
+    assert tensor.tolist() == [1, 1, 1]
+
+
+def test_a_prefetched_batch_is_copied_before_its_source_writes_behind_mxnets_scheduler(mxnet):
+    tensor = torch.zeros(3)
+    late_ones(mxnet, lent := lend_to_mxnet(tensor))
+    kept = snapshot(lent)
+    tensor.fill_(2)
+    mxnet.nd.waitall()
+    assert kept.asnumpy().tolist() == [1, 1, 1] and tensor.tolist() == [2, 2, 2]

@@ -157,9 +157,12 @@ def test_a_borrowed_batch_is_kept_until_its_copy_has_run_and_no_longer(borrow):
     assert memories[0]() is None
 
 
-def test_a_copy_of_a_borrowed_array_is_safe_too():
+@pytest.mark.parametrize(
+    "copy", [lambda a: mx.nd.array(a, mx.gpu()), lambda a: mx.nd.from_dlpack(a) * 1]
+)
+def test_a_copy_of_a_borrowed_array_is_safe_too(copy):
     stream = torch.cuda.Stream()
-    copies = [mx.nd.array(Foreign(np.full(4, n, "float32"), stream), mx.gpu()) for n in range(3)]
+    copies = [copy(Foreign(np.full(4, n, "float32"), stream)) for n in range(3)]
     assert [copy.asnumpy().sum() for copy in copies] == [0, 4, 8]
 
 

@@ -154,6 +154,13 @@ class Uploads:
     def add(self, source, stream):
         pending = allocation_of(source).storage, stream, stream.clock[stream], site()
         self._in_flight.append((*pending, source.storage_offset(), source.stride(), source.clone()))
+        # PyTorch holds pinned memory back only for the copies of its own tensors, not of NumPy's.
+        if (owner := pending[0]()) is not storage_of(source):
+            weakref.finalize(owner, self._freed, *pending[1:])
+
+    def _freed(self, stream, tick, where):
+        if not host.has_seen(stream, tick):
+            machine.fault(f"pinned memory was freed under the copy from {where}")
 
     def check(self):
         in_flight, self._in_flight = self._in_flight, []
