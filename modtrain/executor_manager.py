@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+from .batch.clone import clone_batch
+from .batch.normalise import as_descs
+from .batch.split import split_rows
 from .errors import CallOrderError
-from .io.normalise import as_descs
-from .io.shards import split_rows
-from .io.wrappers.snapshot import snapshot
 from .module import DataParallelExecutorGroup, Module
 from .module.legacy import module_for
 
@@ -90,7 +90,7 @@ class DataParallelExecutorManager:
     def load_data_batch(self, data_batch: Any) -> None:
         """Take a copy of one batch, or of a list with one for each device, for `forward`."""
         self._module.prepare(data_batch)
-        self._batch = snapshot(data_batch)
+        self._batch = clone_batch(data_batch)
 
     def forward(self, is_train: bool = False) -> None:
         if self._batch is None:

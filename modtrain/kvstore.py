@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _workers
+from . import _distributed
 from ._files import StrPath, atomic_write
 from ._optional import import_mxnet, is_mxnet
 from .errors import (
@@ -60,7 +60,11 @@ class KVStore:
                 f"unknown kvstore {name!r}: use 'local', 'device', 'dist_sync' or None"
             )
         self._type = name
-        self._workers = _workers.join(timeout) if name in _SEVERAL_PROCESSES else _workers.ALONE
+        self._workers = (
+            _distributed.join(timeout)
+            if name in _SEVERAL_PROCESSES
+            else _distributed.SINGLE_PROCESS
+        )
         self._values: dict[Key, NDArray] = {}
         self._updater: Any = None
 
@@ -101,7 +105,7 @@ class KVStore:
             total = torch.zeros_like(as_tensor(stored))
             for array in arrays:
                 total += as_tensor(array).to(total)
-            self._workers.add(total.view(-1))
+            self._workers.all_reduce(total.view(-1))
             if self._updater is None:
                 stored[:] = total
             else:
@@ -166,7 +170,7 @@ class KVStore:
 
     def _barrier(self) -> None:
         """Wait for all workers."""
-        self._workers.count(0)
+        self._workers.all_reduce_counts(0)
 
     def _update(self, key: Key, total: NDArray, stored: NDArray) -> None:
         if is_mxnet(self._updater, "optimizer.Updater"):
@@ -202,8 +206,8 @@ class KVStore:
         if action == "push":
             call += " without an updater" if self._updater is None else " to an updater"
         own = zlib.crc32(call.encode())
-        if self._workers.count(own)[0] != own * self.num_workers:
-            calls = self._workers.gather(call)
+        if self._workers.all_reduce_counts(own)[0] != own * self.num_workers:
+            calls = self._workers.all_gather_object(call)
             odd = next(rank for rank, other in enumerate(calls) if other != calls[0])
             raise WorkerError(
                 f"worker 0 is at the {calls[0]}, but worker {odd} at the {calls[odd]}. There is no "

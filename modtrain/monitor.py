@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .io.arguments import whole_number
+from ._validation import whole_number
 from .ndarray import NDArray
 from .ndarray.interop import as_tensor
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from . import _cuda
+from ._distributed import launch_rank
 from ._optional import import_mxnet, is_mxnet_loaded
-from ._workers import launch_rank
 from .context import as_context, torch_device
 from .ndarray import random as _sampling
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .._files import StrPath
+from .._validation import whole_number
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.tree import freeze
-from ..io.arguments import whole_number
 from .base import Callback, Record, Run
 from .best import Best, Mode
 

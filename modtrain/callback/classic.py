@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._distributed import is_rank_zero
 from .._files import StrPath
-from .._workers import is_first
 from ..checkpoint import save_checkpoint
 
 
@@ -76,7 +76,7 @@ def do_checkpoint(prefix: StrPath, period: int = 1) -> Callable[..., None]:
     period = max(1, int(period))
 
     def save(epoch: int, symbol: Any, arg_params: Any, aux_params: Any) -> None:
-        if (epoch + 1) % period == 0 and is_first():
+        if (epoch + 1) % period == 0 and is_rank_zero():
             save_checkpoint(prefix, epoch + 1, symbol, arg_params, aux_params)
 
     return save
@@ -89,7 +89,7 @@ def module_checkpoint(
     period = max(1, int(period))
 
     def save(epoch: int, sym: Any = None, arg: Any = None, aux: Any = None) -> None:
-        if (epoch + 1) % period == 0 and is_first():
+        if (epoch + 1) % period == 0 and is_rank_zero():
             mod.save_checkpoint(prefix, epoch + 1, save_optimizer_states)
 
     return save

@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..io.arguments import whole_number
+from .._validation import whole_number
 from .base import Callback, Record, Run
 from .pace import Moment
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from ..io.arguments import whole_number
+from .._validation import whole_number
 from .base import Callback, Record, Run
 from .best import Best, Mode
 

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from .._workers import is_first
-from ..io.arguments import whole_number
+from .._distributed import is_rank_zero
+from .._validation import whole_number
 from ..metric.glance import glance
 from .base import Callback, Record, Run
 from .classic import BatchEndParam
@@ -80,7 +80,7 @@ class ProgressBar(Callback):
         if run is None or param.epoch != run.epoch or done <= run.nbatch:
             known = run.nbatch if run and param.epoch == run.epoch + 1 else None
             run = self._pass = Run(None, None, param.epoch, step=done, batches_per_epoch=known)
-            run.rank = 0 if is_first() else 1
+            run.rank = 0 if is_rank_zero() else 1
             self.on_start(run)
         run.metric, run.nbatch, run.step = param.eval_metric, done, done
         if self._view and done == (self.total or run.batches_per_epoch):

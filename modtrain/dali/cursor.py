@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._optional import import_dali
+from ..batch.data_batch import DataBatch, DataDesc
 from ..errors import CallOrderError, ModtrainWarning
-from ..io.batch import DataBatch, DataDesc
 from ..io.walks import Place, quietly
 from .counting import Count
 from .outputs import OutputMap

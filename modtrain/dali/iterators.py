@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..io.batch import DataBatch, DataDesc
+from ..batch.data_batch import DataBatch, DataDesc
 from ..io.iterator import DataIter
 from ..io.walks import Place
 from .counting import choose_count

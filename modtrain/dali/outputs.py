@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ..batch.data_batch import DataBatch, DataDesc
 from ..context import gpu, torch_device
 from ..errors import ShapeError
-from ..io.batch import DataBatch, DataDesc
 from ..ndarray.array import NDArray
 from .pipelines import Outputs, Pipelines, rows_of
 from .transfer import is_on_gpu, shape_of, to_torch

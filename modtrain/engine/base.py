@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from ..batch.normalise import InputSpec
 from ..context import Context, torch_device
-from ..io.normalise import Inputs
 from ..ndarray import NDArray
 from ..symbol.outline import Shape
 from ..symbol.summary import Summary
@@ -56,7 +56,7 @@ class Engine(ABC):
         self,
         given: Mapping[str, Shape],
         usual: Mapping[str, Shape],
-        described: Inputs,
+        described: InputSpec,
         input_names: Collection[str],
     ) -> Plan:
         """All that follows from one device's `given` input shapes, or a ShapeError."""
@@ -94,7 +94,15 @@ class Engine(ABC):
         return _PLAINLY
 
     def wait(self) -> None:  # noqa: B027
-        """Return once torch may touch the arrays, for an engine with a queue of its own."""
+        """Return once torch may touch the arrays, which the engine may have queued work on."""
+
+    def fused_train_step(self, updater: Any) -> Callable[[Sequence[Executor]], None] | None:
+        """Forward, backward, all-reduce and `updater`'s step as one call, if the engine has that.
+
+        The call gets the executors that have loaded a shard, and leaves their `results`. It may
+        keep parameters and optimizer state in a form of its own, which `wait` then writes back.
+        """
+        return None
 
     def live(self, tensor: torch.Tensor, context: Context) -> Any:
         """An array through which a script reads and writes `tensor`."""
@@ -178,19 +186,19 @@ class Executor(ABC):
             if req == "write":
                 self.gradients[name].zero_()
 
-    def rest(self) -> None:  # noqa: B027
+    def free_activations(self) -> None:  # noqa: B027
         """Another shape is taking over: let go of whatever a backward pass would have needed."""
 
     def release(self) -> None:
         """Another bucket is taking over: let go of the last pass, its results too."""
         self.results = ()
 
-    def progress(self) -> Any:
+    def state_dict(self) -> Any:
         """What decides how this executor computes its next steps, as plain values; or None."""
         return None
 
-    def resume(self, progress: Any) -> None:  # noqa: B027
-        """Compute from here on as the executor would that gave this `progress`."""
+    def load_state_dict(self, state: Any) -> None:  # noqa: B027
+        """Compute from here on as the executor would that gave this `state_dict`."""
 
     @property
     def arg_dict(self) -> dict[str, Any]:
@@ -227,7 +235,7 @@ class Executor(ABC):
         return [self.engine.live(result, self.replica.context) for result in results]
 
     def _live(self, tensors: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
-        context = self.replica.context
+        context, self.replica.has_live_arrays = self.replica.context, True
         return {n: self.engine.live(tensors[n], context) if n in tensors else None for n in names}
 
     def _zeros(self, shape: Shape, dtype: torch.dtype = torch.float32) -> torch.Tensor:

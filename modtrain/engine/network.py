@@ -17,10 +17,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from ..batch.normalise import InputSpec
+from ..batch.split import count_rows
 from ..errors import ModtrainError, ShapeError
 from ..io import DataDesc
-from ..io.normalise import Inputs
-from ..io.shards import count_rows
 from ..symbol.labels import ClassLabel
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, RowFlow, with_rows
@@ -121,7 +121,7 @@ class NetworkEngine(Engine):
 
     def prepare(self, data: Sequence[DataDesc], labels: Sequence[DataDesc]) -> None:
         """Learn the model's parameters and outputs, from inputs like these."""
-        described = Inputs.described_by(data, labels)
+        described = InputSpec.described_by(data, labels)
         self._hints = {desc.name: desc.dtype for desc in (*data, *labels)}
         shapes = {desc.name: desc.shape for desc in data}
         rows = count_rows(shapes, described)
@@ -142,7 +142,7 @@ class NetworkEngine(Engine):
         self,
         given: Mapping[str, Shape],
         usual: Mapping[str, Shape],
-        described: Inputs,
+        described: InputSpec,
         input_names: Collection[str],
     ) -> Plan:
         inputs = {name: given[name] for name in self.data_names}
@@ -213,7 +213,7 @@ class NetworkEngine(Engine):
         return Summary(layers)
 
     def _trials(
-        self, data: Mapping[str, Shape], described: Inputs, rows: int
+        self, data: Mapping[str, Shape], described: InputSpec, rows: int
     ) -> list[tuple[int, Trial]]:
         """The model at two batch sizes; or at `rows` alone, if it takes no other."""
 
@@ -293,7 +293,7 @@ def named_outputs(outputs: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name or "output", outputs
 
 
-def _resized(shapes: Mapping[str, Shape], described: Inputs, rows: int) -> dict[str, Shape]:
+def _resized(shapes: Mapping[str, Shape], described: InputSpec, rows: int) -> dict[str, Shape]:
     return {name: with_rows(shape, described.axis(name), rows) for name, shape in shapes.items()}
 
 

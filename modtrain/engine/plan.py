@@ -7,9 +7,9 @@ from functools import cached_property
 
 import torch
 
+from ..batch.normalise import InputSpec
+from ..batch.split import count_rows
 from ..errors import ShapeError
-from ..io.normalise import Inputs
-from ..io.shards import count_rows
 from ..symbol.labels import ClassLabel, class_labels
 from ..symbol.outline import Outline, Shape, Value
 from ..symbol.rows import RowFlow, follow_rows, with_rows
@@ -30,7 +30,7 @@ class Plan:
     carried: tuple[str, ...] = ()
     """The inputs that keep their values from batch to batch."""
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    """The inputs that are not read as float32."""
+    """The inputs that are not read as float32, and the parameters that are not kept so."""
     loss_indices: tuple[ClassLabel, ...] = ()
     """The labels that a loss of the user's own reads as class indices."""
 
@@ -44,7 +44,7 @@ def make_plan(
     outline: Outline,
     given: Mapping[str, Shape],
     usual: Mapping[str, Shape],
-    described: Inputs,
+    described: InputSpec,
     input_names: Collection[str],
 ) -> Plan:
     """The plan for the `given` inputs. Variables that are not among `input_names` are states.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .._optional import is_mxnet
+from ..batch.normalise import InputSpec
 from ..context import Context
-from ..io.normalise import Inputs
 from ..ndarray.interop import to_mxnet
 from ..symbol.layers import summarise
 from ..symbol.outline import Outline, Shape, fixed_gammas
@@ -33,7 +33,7 @@ class SymbolEngine(Engine):
         self,
         given: Mapping[str, Shape],
         usual: Mapping[str, Shape],
-        described: Inputs,
+        described: InputSpec,
         input_names: Collection[str],
     ) -> Plan:
         return make_plan(self.outline, given, usual, described, input_names)

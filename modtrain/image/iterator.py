@@ -11,9 +11,9 @@ import numpy as np
 
 from .. import ndarray, recordio
 from .._files import StrPath
+from .._validation import part_of, whole_number
 from ..errors import FormatError, LabelError, ModtrainWarning, ShapeError
 from ..io import DataBatch, DataDesc, DataIter
-from ..io.arguments import part_of, whole_number
 from ..ndarray import NDArray
 from ..recordio.listing import read_listing
 from .augmenters import Augmenter

@@ -1,7 +1,7 @@
 """Batches and the iterators that make them: `mx.io`."""
 
+from ..batch.data_batch import DataBatch, DataDesc
 from .array_iter import NDArrayIter
-from .batch import DataBatch, DataDesc
 from .csv import CSVIter
 from .external import BatchInfo, DatasetIter, ExternalSourceIter, SampleInfo
 from .images import ImageFolderIter, ImageRecordIter

@@ -10,13 +10,13 @@ import torch
 
 from .. import _cuda, random
 from .._optional import is_mxnet
+from .._validation import whole_number
+from ..batch.data_batch import DataDesc
 from ..context import as_context
 from ..errors import CallOrderError, ShapeError
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
 from ..symbol.rows import with_rows
-from .arguments import whole_number
-from .batch import DataDesc
 from .iterator import DataIter
 from .walks import Place
 

@@ -13,7 +13,7 @@ from .._optional import is_mxnet
 from ..errors import ModtrainWarning
 from ..ndarray.interop import as_tensor
 from ..ndarray.sharded import pieces_along
-from .source import Source, until_stopped
+from .adapters.base import Source, until_stopped
 
 _warned: WeakSet[Any] = WeakSet()
 _under_way: WeakSet[Any] = WeakSet()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..batch.data_batch import DataBatch
 from ..errors import CallOrderError
-from .batch import DataBatch
 
 
 class DataIter:

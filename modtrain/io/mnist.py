@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from .._files import StrPath, open_to_read
+from .._validation import part_of, whole_number
+from ..batch.data_batch import DataDesc
 from ..errors import FormatError
-from .arguments import part_of, whole_number
-from .batch import DataDesc
 from .single_input import HostBatch, SingleInputIter, batch_at, output_type
 from .walks import Place
 

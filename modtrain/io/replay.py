@@ -15,7 +15,7 @@ from typing import Any
 from .. import random
 from ..errors import ModtrainWarning
 from . import samplers
-from .source import Source, known_length
+from .adapters.base import Source, known_length
 from .walks import Place, Walk, maker_of_places, quietly
 
 

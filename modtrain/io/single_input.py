@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..batch.data_batch import DataBatch, DataDesc
 from ..errors import CallOrderError, UnsupportedError
 from ..ndarray import NDArray
-from .batch import DataBatch, DataDesc
 from .iterator import DataIter
 from .walks import Place
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModtrainWarning
-from .source import Source
+from .adapters.base import Source
 
 Place = dict[str, Any]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._workers import Workers
+from .._distributed import ProcessGroup
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
 from .base import EvalMetric, as_list, overrides
@@ -31,7 +31,7 @@ class SharedMetric:
     `update_metric` is given `stand_in`, and `exchange` follows it.
     """
 
-    def __init__(self, metric: Any, workers: Workers) -> None:
+    def __init__(self, metric: Any, workers: ProcessGroup) -> None:
         self.metric = metric
         self._workers = workers
         self._built_in: list[StreamingMetric] = []
@@ -42,7 +42,9 @@ class SharedMetric:
     def exchange(self) -> None:
         """Give the users' metrics this step's rows from all workers."""
         if self._relays:
-            gathered = self._workers.gather([relay.take_calls() for relay in self._relays])
+            gathered = self._workers.all_gather_object(
+                [relay.take_calls() for relay in self._relays]
+            )
             for relay, calls in zip(self._relays, zip(*gathered, strict=True), strict=True):
                 relay.deliver(calls)
 
@@ -50,7 +52,7 @@ class SharedMetric:
         """Add the other workers' counts, at the end of a pass. Returns this worker's own."""
         own = [tallies(metric) for metric in self._built_in]
         if own:
-            shares = zip(*self._workers.gather(own), strict=True)
+            shares = zip(*self._workers.all_gather_object(own), strict=True)
             for metric, share in zip(self._built_in, shares, strict=True):
                 set_tallies(metric, merged(metric, share))
         return own

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..batch.normalise import Batch, is_array
 from ..io import NDArrayIter
-from ..io.normalise import Batch, is_array
 from ..module import BaseModule
 from ..module.arguments import given
 from ..module.joining import Joined

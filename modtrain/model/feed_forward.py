@@ -8,13 +8,13 @@ from itertools import chain
 from typing import Any
 
 from .._files import StrPath
+from ..batch.normalise import is_array
 from ..callback import BatchEndParam
 from ..checkpoint import load_checkpoint, save_checkpoint
 from ..context import cpu
 from ..errors import CallOrderError
 from ..io import ResizeIter
-from ..io.normalise import is_array
-from ..io.passes import one_pass
+from ..io.adapters.epoch_iterator import one_epoch
 from ..metric.shards import as_metric
 from ..module import parameters
 from ..module.arguments import as_list
@@ -128,7 +128,7 @@ class FeedForward:
         source = arrays.for_training(X, y, self.symbol, self.numpy_batch_size)
         eval_data = arrays.for_validation(eval_data, self.symbol, self.numpy_batch_size)
         module = self._module(source, logger=logger or logging, work_load_list=work_load_list)
-        one_pass(source, reset=True, limit=0)
+        one_epoch(source, reset=True, limit=0)
         if self.epoch_size is not None:
             source = ResizeIter(source, self.epoch_size, reset_internal=False)
 
@@ -204,7 +204,7 @@ class FeedForward:
     def _predicting(self, source: Any, num_batch: int | None, reset: bool) -> tuple[Any, Any]:
         """A module with the model's present parameters, and the batches of one pass."""
         args, aux = self._params("predict")
-        batches = one_pass(source, reset=reset, limit=num_batch)
+        batches = one_epoch(source, reset=reset, limit=num_batch)
         if (first := next(batches, None)) is None:
             raise ValueError("there are no batches to predict from")
         if self._predictor[0] != (wanted := (id(self.symbol), [*self.ctx], input_names(source))):

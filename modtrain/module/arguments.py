@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from .._validation import whole_number
 from ..context import Context, as_context
 from ..errors import lacking
-from ..io.arguments import whole_number
 
 _UNSUPPORTED = {
     "group2ctxs": "placing parts of one graph on different devices",

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from .._workers import ALONE, joined
+from .._distributed import SINGLE_PROCESS, current_group
+from ..batch.normalise import Batch, is_array
 from ..callback import BatchEndParam, Run
 from ..callback.base import Record, sort_callbacks
 from ..io import DataBatch
-from ..io.normalise import Batch, is_array
-from ..io.passes import one_pass
+from ..io.adapters.epoch_iterator import one_epoch
 from ..io.pinning import pinned_batches
 from ..kvstore import as_kvstore
 from ..metric.shards import as_metric
@@ -160,13 +160,19 @@ class BaseModule(Steps):
         self._require("score", params=True)
         # A callback's own call of `score` is local again.
         with sharing_scores(False) as is_shared:
-            workers = joined() if across_workers else self._workers if is_shared else ALONE
+            workers = (
+                current_group()
+                if across_workers
+                else self._workers
+                if is_shared
+                else SINGLE_PROCESS
+            )
             eval_metric = as_metric(eval_metric)
             eval_metric.reset()
             shared = SharedMetric(eval_metric, workers)
             nbatch = 0
             source = unless_empty(
-                partial(one_pass, eval_data, reset=reset, limit=num_batch), workers
+                partial(one_epoch, eval_data, reset=reset, limit=num_batch), workers
             )
             unseen = eval_data if loop.are_built_in(as_list(batch_end_callback)) else None
             batches = self._batches(source, labels_optional=False, take_over=unseen)
@@ -194,7 +200,7 @@ class BaseModule(Steps):
         """Yield (outputs, batch number, batch) for each batch. The outputs have no padding."""
         refuse(sparse_row_id_fn=sparse_row_id_fn)
         self._require("predict", params=True)
-        source = one_pass(eval_data, reset=reset, limit=num_batch)
+        source = one_epoch(eval_data, reset=reset, limit=num_batch)
         for nbatch, batch in enumerate(self._batches(source, labels_optional=True)):
             self.forward(batch.source, is_train=False)
             yield self._drop_padded_rows(self.get_outputs()), nbatch, batch.source

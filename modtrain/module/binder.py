@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from ..batch.normalise import InputSpec
+from ..batch.split import Form, Sharding
 from ..context import Context
 from ..engine.base import Engine, Executor
 from ..engine.plan import Plan
 from ..engine.replica import Replica, lay_out
 from ..errors import ParameterError, ShapeError
-from ..io.normalise import Inputs
-from ..io.shards import Form, Sharding
 from ..symbol.outline import Shape
 from .spread import Spread
 
@@ -34,7 +34,7 @@ class Binder:
         engine: Engine,
         contexts: Sequence[Context],
         workload: tuple[float, ...],
-        inputs: Inputs,
+        inputs: InputSpec,
         usual: Sequence[Shapes],
         param_names: Sequence[str],
         fixed_param_names: Collection[str],
@@ -56,7 +56,7 @@ class Binder:
         if replicas is None:
             in_order = sorted(param_names, key=lambda n: (n in fixed_param_names, not _decays(n)))
             params, aux = (
-                lay_out({name: plan.states[name] for name in names}, engine.strides)
+                lay_out({name: plan.states[name] for name in names}, engine.strides, plan.dtypes)
                 for names in (in_order, engine.aux_names)
             )
             replicas = [
@@ -107,7 +107,7 @@ class Binder:
 
     def progress(self, device: int) -> list[tuple[Any, Any]]:
         """The shapes that a device has bound, the latest last, and their executors' progress."""
-        return [(key, executor.progress()) for key, executor in self._cache[device].items()]
+        return [(key, executor.state_dict()) for key, executor in self._cache[device].items()]
 
     def _plan(self, shapes: Shapes, context: Context) -> Plan:
         try:

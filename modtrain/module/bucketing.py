@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .._files import StrPath
+from ..batch.normalise import Batch, InputSpec
 from ..checkpoint import load_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..context import cpu
 from ..engine.select import Compile, Precision
 from ..errors import CallOrderError
 from ..io import DataDesc
-from ..io.normalise import Batch, Inputs
 from . import bucket_files, optimizer_state, watching
 from .base_module import BaseModule
 from .buckets import Buckets, SymbolGenerator
@@ -269,7 +269,7 @@ class BucketingModule(BaseModule):
         for module in self._buckets.values() if self.optimizer_initialized else ():
             module.borrow_optimizer(default)
 
-    def _inputs(self) -> Inputs:
+    def _inputs(self) -> InputSpec:
         return self._buckets.default._inputs()
 
     def _bind_to_train(self, data: list[DataDesc], labels: list[DataDesc], force: bool) -> None:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from .._optional import import_mxnet, is_mxnet, is_mxnet_loaded
-from ..errors import ParameterError, ShapeError
-from ..io import DataDesc
-from ..io.normalise import (
+from ..batch.normalise import (
     Batch,
-    Inputs,
-    _desc_with_rows,
+    InputSpec,
     as_descs,
+    desc_with_rows,
     is_array,
     is_per_device,
     read_batch,
 )
-from ..io.shards import count_rows
+from ..batch.split import count_rows
+from ..errors import ParameterError, ShapeError
+from ..io import DataDesc
 from ..name import NameManager
 from ..ndarray.interop import as_tensor
 from ..symbol import load as load_symbol
@@ -125,13 +125,13 @@ class Buckets(dict[Hashable, Module]):
                 "has no provide_data, and starts in another bucket. Call bind() with them first."
             )
         data, labels = (data, labels) if is_provided else default._exec_group._bound
-        inputs = Inputs.described_by(data, labels, default.label_names)
+        inputs = InputSpec.described_by(data, labels, default.label_names)
         batch = self._read_unbound(first, inputs)
         rows = sum(batch.rows())
         if is_provided:
             reported = count_rows({desc.name: desc.shape for desc in data}, inputs)
             rows = max(rows, reported) if batch.pre_sliced else reported
-        return [_desc_with_rows(d, rows) for d in data], [_desc_with_rows(d, rows) for d in labels]
+        return [desc_with_rows(d, rows) for d in data], [desc_with_rows(d, rows) for d in labels]
 
     def key_of(self, source: Any) -> Hashable:
         """The bucket that a batch names, or else the default one."""
@@ -157,10 +157,10 @@ class Buckets(dict[Hashable, Module]):
         if module.binded and (module._exec_group._bound[1] or not group._bound[1]):
             return key
         batch = self.read(source)
-        if module.binded and not any(part.labels for part in batch.parts):
+        if module.binded and not any(part.labels for part in batch.shards):
             return key
         axes = {**batch.inputs.axes, **group.inputs.axes}
-        batch = batch._replace(inputs=Inputs(batch.inputs.data, batch.inputs.labels, axes))
+        batch = batch._replace(inputs=InputSpec(batch.inputs.data, batch.inputs.labels, axes))
         batch = batch.described()
         # A bucket's first batch may be short, and the graph may be written for a full one.
         with suppress(ShapeError):
@@ -178,7 +178,7 @@ class Buckets(dict[Hashable, Module]):
         default._has_warned_of_padding = module._has_warned_of_padding
         if self.key_of(batch.source) != key:
             # A dict that had to be filled up has become a DataBatch.
-            for part in batch.parts:
+            for part in batch.shards:
                 part.source.bucket_key = key
         return batch
 
@@ -186,11 +186,11 @@ class Buckets(dict[Hashable, Module]):
     def _allowance(self) -> Any:
         return self.default._engine.allowance
 
-    def _read_unbound(self, source: Any, usual: Inputs, labels_optional: bool = True) -> Batch:
+    def _read_unbound(self, source: Any, usual: InputSpec, labels_optional: bool = True) -> Batch:
         """`source`, with its arrays in the default bucket's order if it has the same inputs."""
         module = self[self.key_of(source)]
         if set(module.data_names) != set(usual.data):
-            usual = Inputs(tuple(module.data_names), tuple(module.label_names), usual.axes)
+            usual = InputSpec(tuple(module.data_names), tuple(module.label_names), usual.axes)
         return read_batch(source, usual, labels_optional=labels_optional)
 
     def _generate(self, key: Hashable) -> tuple[Any, list[str], list[str]]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from .._cuda import to_device
+from ..batch.normalise import InputSpec, as_descs, is_array, read_batch
+from ..batch.split import count_rows, shard_shapes, split_rows, unpack
 from ..context import as_context
 from ..engine.base import Engine
 from ..engine.collective import Collective
@@ -18,8 +20,6 @@ from ..engine.replica import Replica
 from ..engine.select import Compile, Precision, create_engine
 from ..engine.transfer import fill
 from ..errors import CallOrderError, LabelError, ShapeError
-from ..io.normalise import Inputs, as_descs, is_array, read_batch
-from ..io.shards import count_rows, shard_shapes, split_rows, unpack
 from ..ndarray.interop import as_tensor
 from . import arguments, parameters
 from .binder import Binder
@@ -105,7 +105,7 @@ class DataParallelExecutorGroup(GroupViews):
     ) -> None:
         """Bind for this global batch: on the group's own arrays if `reshape`, else on new ones."""
         data, labels = as_descs(data_shapes), as_descs(label_shapes)
-        inputs = Inputs.described_by(data, labels, self._label_names)
+        inputs = InputSpec.described_by(data, labels, self._label_names)
         shapes = {desc.name: desc.shape for desc in (*data, *labels)}
         if empty := [name for name, shape in shapes.items() if min(shape, default=0) < 1]:
             raise ShapeError(f"cannot bind input '{empty[0]}' to the shape {shapes[empty[0]]}")
@@ -167,7 +167,7 @@ class DataParallelExecutorGroup(GroupViews):
         pairs = []
         for device, executor in spread.busy.items():
             if executor is not self.execs[device]:
-                self.execs[device].rest()
+                self.execs[device].free_activations()
                 self.execs[device] = executor
             pairs += executor.start_step(shards[device])
         # All before any pass, as a copy out of a GPU is queued behind that GPU's own work.
@@ -232,7 +232,7 @@ class DataParallelExecutorGroup(GroupViews):
                 with suppress(ShapeError, KeyError):
                     if own is not None:
                         self.execs[device] = self._binder.executor(device, dict(shapes))
-                        self.execs[device].resume(own)
+                        self.execs[device].load_state_dict(own)
 
     def summed_gradients(self) -> torch.Tensor:
         """The flat sum of all devices' gradients, on the first device."""

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from .. import random
-from .._workers import Workers
+from .._distributed import ProcessGroup
 from ..callback import Run
 from ..errors import ModtrainWarning
 from ..io import DataDesc
-from ..io.passes import Epochs
-from ..io.source import NoBatches
+from ..io.adapters.base import NoBatches
+from ..io.adapters.epoch_iterator import EpochIterator
 from .lockstep import unless_empty
 
 Shapes = tuple[list[DataDesc], list[DataDesc]]
@@ -26,18 +26,18 @@ class Feed:
     """
 
     def __init__(
-        self, source: Any, run: Run, workers: Workers, saved: list[dict[str, Any]] | None
+        self, source: Any, run: Run, workers: ProcessGroup, saved: list[dict[str, Any]] | None
     ) -> None:
         self.source, self._run, self._workers = source, run, workers
         self._shapes: Shapes | None = None
         self.goes_on = False
         """Whether the epoch goes on from the checkpoint's place."""
         if saved is None:
-            self._epochs = Epochs(source, run.epoch)
+            self._epochs = EpochIterator(source, run.epoch)
         elif len(saved) == workers.size:
             self._resume(saved[workers.rank])
         else:
-            self._epochs = Epochs(source, run.epoch)
+            self._epochs = EpochIterator(source, run.epoch)
             if run.nbatch:
                 warnings.warn(
                     f"the checkpoint is from {len(saved)} worker(s), and now there are "
@@ -46,13 +46,13 @@ class Feed:
                     ModtrainWarning,
                     stacklevel=4,
                 )
-        if workers.count(not self.goes_on)[0]:
+        if workers.all_reduce_counts(not self.goes_on)[0]:
             if self.goes_on and run.nbatch:
                 # Another worker's place does not fit, and all start the epoch over together.
                 self._epochs.start_over(run.epoch)
                 self.goes_on, self._shapes = False, None
             run.nbatch = 0
-        lengths = workers.gather(self._epochs.length())
+        lengths = workers.all_gather_object(self._epochs.num_batches())
         if None not in lengths:
             run.batches_per_epoch = max(filter(None, lengths), default=None)
 
@@ -64,7 +64,7 @@ class Feed:
                 self._shapes = describe(self.source, self._epochs.peek())
             except NoBatches as error:
                 failure = error
-        known = self._workers.gather(self._shapes and _plain(self._shapes))
+        known = self._workers.all_gather_object(self._shapes and _plain(self._shapes))
         if failure is not None and not any(known):
             raise failure
         self._shapes = self._shapes or _described(next(filter(None, known)))
@@ -72,7 +72,7 @@ class Feed:
 
     def rest_of_epoch(self) -> Iterator[Any]:
         run, asked = self._run, time.perf_counter()
-        for batch in unless_empty(self._epochs.rest, self._workers):
+        for batch in unless_empty(self._epochs.remaining, self._workers):
             run.seconds_waiting += time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
@@ -84,13 +84,13 @@ class Feed:
 
     def state(self) -> dict[str, Any]:
         return {
-            "place": self._epochs.place(),
+            "place": self._epochs.state_dict(),
             "shapes": self._shapes and _plain(self._shapes),
             "random": random.get_state(),
         }
 
     def _resume(self, saved: dict[str, Any]) -> None:
-        self._epochs = Epochs(self.source, self._run.epoch, saved["place"])
+        self._epochs = EpochIterator(self.source, self._run.epoch, saved["place"])
         self.goes_on = self._epochs.resumed
         if self.goes_on:
             # The next batch may be the epoch's short one, or there may be none.

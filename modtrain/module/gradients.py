@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .._cuda import to_device
-from .._workers import Workers
+from .._distributed import ProcessGroup
 
 # How many steps without overflow double the scale, and the bounds that it stays within.
 _GROWTH_INTERVAL = 2000
@@ -35,14 +35,14 @@ class GradientSum:
             self._weight = weight if self._weight is None else self._weight + weight
         self.batches += 1
 
-    def take(self, workers: Workers) -> torch.Tensor:
+    def take(self, workers: ProcessGroup) -> torch.Tensor:
         """The total, which is valid until the next `add`."""
         assert self._own is not None
         self.batches = 0
-        workers.add(self._own)
+        workers.all_reduce(self._own)
         if self._weight is not None:
             weight = self._own.new_zeros(1, dtype=torch.float64).add_(self._weight)
-            workers.add(weight)
+            workers.all_reduce(weight)
             self._own.div_(weight.clamp(min=1).float())
         return self._own
 

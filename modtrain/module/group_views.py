@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from .._cuda import to_device
+from ..batch.normalise import InputSpec
 from ..context import Context
 from ..engine.base import Engine, Executor
 from ..engine.replica import Replica
 from ..errors import CallOrderError
 from ..io import DataDesc
-from ..io.normalise import Inputs
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, with_rows
 from .spread import Spread
@@ -24,7 +24,7 @@ class GroupViews:
     contexts: list[Context]
     replicas: Sequence[Replica]
     execs: list[Executor]
-    inputs: Inputs
+    inputs: InputSpec
     spread: Spread
     """Of the last batch, or else of the bound one."""
     arg_names: list[str]

@@ -7,8 +7,8 @@ import torch
 
 from .._cuda import to_device
 from .._optional import is_mxnet
+from ..batch.normalise import Batch, Shard, editable_copy
 from ..errors import ShapeError
-from ..io.normalise import Batch, Part, _editable_copy
 from ..metric.shards import update_from_shards
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
@@ -21,7 +21,7 @@ class Joined:
         self.inputs, self.rows = batch.inputs, batch.rows()
         self._is_real = [
             row < rows - part.pad
-            for rows, part in zip(self.rows, batch.parts, strict=True)
+            for rows, part in zip(self.rows, batch.shards, strict=True)
             for row in range(rows)
         ]
         if not self._is_real:
@@ -33,7 +33,7 @@ class Joined:
 
     def data(self, batch: Batch) -> list[Any]:
         """New arrays with the data of all parts."""
-        return self._join([part.data for part in batch.parts], self.inputs.data)
+        return self._join([part.data for part in batch.shards], self.inputs.data)
 
     def labels(self, labels: Any, pre_sliced: bool) -> list[Any]:
         """New arrays with the labels, which come as `update_metric` takes them."""
@@ -95,9 +95,9 @@ def feed(metric: Any, labels: dict[str, Any], names: Sequence[str], outputs: Seq
     update_from_shards(metric, [given], [found], merged)
 
 
-def refilled(part: Part, data: Sequence[Any], labels: Sequence[Any], pad: int) -> Any:
+def refilled(part: Shard, data: Sequence[Any], labels: Sequence[Any], pad: int) -> Any:
     """A batch of these arrays, with whatever attributes the iterator added to `part`'s."""
-    batch = _editable_copy(part.source)
+    batch = editable_copy(part.source)
     batch.data, batch.label, batch.pad = list(data), list(labels) or None, pad
     batch.provide_data = batch.provide_label = None
     return batch

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..io.normalise import as_descs
+from ..batch.normalise import as_descs
 from .bucketing import BucketingModule
 from .module import Module
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from .._workers import Workers
-from ..io.normalise import Batch
-from ..io.source import NoBatches
+from .._distributed import ProcessGroup
+from ..batch.normalise import Batch
+from ..io.adapters.base import NoBatches
 
 _scores_are_shared = ContextVar("scores_are_shared", default=False)
 
@@ -26,7 +26,7 @@ def sharing_scores(are_shared: bool) -> Iterator[bool]:
         _scores_are_shared.set(before)
 
 
-def in_step(batches: Iterable[Batch], workers: Workers) -> Iterator[tuple[Batch | None, int]]:
+def in_step(batches: Iterable[Batch], workers: ProcessGroup) -> Iterator[tuple[Batch | None, int]]:
     """Each batch, with the samples that all workers have in that step.
 
     A worker whose batches have ended gets None until the last worker's have too.
@@ -34,13 +34,13 @@ def in_step(batches: Iterable[Batch], workers: Workers) -> Iterator[tuple[Batch 
     own = iter(batches)
     while True:
         batch = next(own, None)
-        (samples,) = workers.count(batch.samples() if batch else 0)
+        (samples,) = workers.all_reduce_counts(batch.samples() if batch else 0)
         if not samples:
             return
         yield batch, samples
 
 
-def unless_empty(fetch: Callable[[], Iterable[Any]], workers: Workers) -> Iterator[Any]:
+def unless_empty(fetch: Callable[[], Iterable[Any]], workers: ProcessGroup) -> Iterator[Any]:
     """The batches of `fetch()`. One of several workers may have none at all."""
     try:
         yield from fetch()

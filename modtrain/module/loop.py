@@ -5,22 +5,26 @@ from typing import Any
 
 import torch
 
+from ..batch.normalise import Batch, InputSpec, as_descs, read_batch
+from ..batch.split import count_rows
 from ..io import DataDesc
-from ..io.normalise import Batch, Inputs, as_descs, read_batch
-from ..io.shards import count_rows
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
 
 
-def global_shapes(source: Any, first: Any, known: Inputs) -> tuple[list[DataDesc], list[DataDesc]]:
+def global_shapes(
+    source: Any, first: Any, known: InputSpec
+) -> tuple[list[DataDesc], list[DataDesc]]:
     """The data and labels of a full batch from `source`, whose first batch is `first`.
 
     `provide_data` gives the number of rows, unless there is none, or it reports one shard of a
     list. Batch axes come from the module if it is bound, else from the source, else from the batch.
     """
     data, labels = (as_descs(getattr(source, r, None)) for r in ("provide_data", "provide_label"))
-    provided = Inputs.described_by(data, labels, known.labels)
-    inputs = Inputs(provided.data or known.data, provided.labels, {**provided.axes, **known.axes})
+    provided = InputSpec.described_by(data, labels, known.labels)
+    inputs = InputSpec(
+        provided.data or known.data, provided.labels, {**provided.axes, **known.axes}
+    )
     batch = read_batch(first, inputs).described()
     rows = sum(batch.rows())
     if data:

@@ -12,8 +12,9 @@ import torch
 
 from .. import kvstore as kvstores
 from .. import random
+from .._distributed import SINGLE_PROCESS
 from .._files import StrPath
-from .._workers import ALONE
+from ..batch.normalise import Batch, InputSpec
 from ..checkpoint import archive, load_params, read_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..checkpoint.tree import freeze
@@ -23,7 +24,6 @@ from ..engine.network import NetworkEngine
 from ..engine.select import Compile, Precision, create_engine, create_network_engine, is_network
 from ..errors import CallOrderError, ModtrainWarning
 from ..io import DataDesc
-from ..io.normalise import Batch, Inputs
 from ..ndarray.interop import as_tensor
 from ..symbol.summary import Summary
 from . import arguments, assigning, carried, loop, networks, optimizer_state, watching
@@ -369,7 +369,7 @@ class Module(OldNames, BaseModule):
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Run one batch, or a list with one for each device. Its rows run as given, padding too."""
         self._require("forward", params=True)
-        workers = self._optimizing.workers if self.optimizer_initialized else ALONE
+        workers = self._optimizing.workers if self.optimizer_initialized else SINGLE_PROCESS
         # A GPU's generator has the rank in its seed. The CPU's also shuffles, alike on all workers.
         draws_apart = workers.size > 1 and self._context[0].device_type != "gpu"
         with self._engine.stepping(), random.apart(workers.rank) if draws_apart else _AS_IT_IS:
@@ -492,10 +492,10 @@ class Module(OldNames, BaseModule):
         if not self._is_averaged:
             networks.give_to_model(self._exec_group, values)
 
-    def _inputs(self) -> Inputs:
+    def _inputs(self) -> InputSpec:
         if self.binded:
             return self._exec_group.inputs
-        return Inputs(tuple(self._names.data), tuple(self._names.labels))
+        return InputSpec(tuple(self._names.data), tuple(self._names.labels))
 
     def _bind_to_train(self, data: list[DataDesc], labels: list[DataDesc], force: bool) -> None:
         if self.binded:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..batch.normalise import as_descs
 from ..errors import ModtrainWarning, ShapeError
 from ..io import DataDesc
-from ..io.normalise import as_descs
 from .arguments import as_names, check_names
 
 

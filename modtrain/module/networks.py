@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from ..batch.normalise import as_descs
 from ..engine.base import Engine
 from ..engine.network import NetworkEngine
 from ..errors import ModtrainWarning
 from ..io import DataDesc
-from ..io.normalise import as_descs
 from .executor_group import DataParallelExecutorGroup
 from .names import InputNames
 

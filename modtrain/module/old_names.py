@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..batch.normalise import as_descs
 from ..engine.base import Engine
 from ..io import DataDesc
-from ..io.normalise import as_descs
 from .arguments import check_names
 from .executor_group import DataParallelExecutorGroup
 from .names import InputNames

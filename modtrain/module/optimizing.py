@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .._workers import Workers
+from .._distributed import ProcessGroup
+from .._validation import whole_number
 from ..callback.base import Gradients
 from ..errors import ParameterError
-from ..io.arguments import whole_number
 from ..optimizer.flat import Slot
 from ..optimizer.foreign import ForeignOptimizer
 from .averaging import WeightAverage
@@ -61,7 +61,7 @@ class Optimizing:
         optimizer: Any,
         settings: Any,
         group: DataParallelExecutorGroup,
-        workers: Workers,
+        workers: ProcessGroup,
         options: Options,
     ) -> None:
         self.names = dict(enumerate(group.param_names, group.first_index))
@@ -114,7 +114,7 @@ class Optimizing:
         if self.workers.size == 1:
             return
         first = group.replicas[0]
-        models = self.workers.gather([dict(first.params.places), dict(first.aux.places)])
+        models = self.workers.all_gather_object([dict(first.params.slices), dict(first.aux.slices)])
         if odd := [rank for rank, model in enumerate(models) if model != models[0]]:
             raise ParameterError(f"worker {odd[0]} has another model, or engine, than worker 0")
         group.engine.wait()
@@ -134,7 +134,7 @@ class Optimizing:
         optimizer: Any,
         settings: Any,
         group: DataParallelExecutorGroup,
-        workers: Workers,
+        workers: ProcessGroup,
         changes: dict[str, Any],
     ) -> Optimizing:
         """What a later `fit` trains with. The same rule keeps its state; another starts afresh."""
@@ -191,7 +191,7 @@ class Optimizing:
         """The `rescale_grad` that turns a step's sum over rows into their mean."""
         if group.engine.graph is None:
             return 1.0
-        return 1 / (self.workers.count(group.batch_size)[0] * self.options.accumulate)
+        return 1 / (self.workers.all_reduce_counts(group.batch_size)[0] * self.options.accumulate)
 
     def _apply(self, settings: dict[str, Any], group: DataParallelExecutorGroup) -> None:
         optimizer = self.optimizer
@@ -236,7 +236,7 @@ class Optimizing:
     def _slots_of(self, group: DataParallelExecutorGroup) -> list[Slot]:
         index_of = {name: index for index, name in self.names.items()}
         return [
-            Slot(index_of[name], *place)
-            for name, place in group.replicas[0].params.places.items()
+            Slot(index_of[name], *place[:3])
+            for name, place in group.replicas[0].params.slices.items()
             if group.grad_req.get(name, "null") != "null"
         ]

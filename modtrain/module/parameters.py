@@ -20,7 +20,7 @@ def read(
     # One transfer for each buffer, not one for each array.
     params = first.params.flat.cpu()
     aux = mean([replica.aux.flat.cpu() for replica in replicas])
-    return first.params.copies(params, param_names), first.aux.copies(aux, aux_names)
+    return first.params.copies([params], param_names), first.aux.copies([aux], aux_names)
 
 
 def mean(flats: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._workers import Workers
+from .._distributed import ProcessGroup
 from ..callback.base import Gradients
 from ..errors import ModtrainWarning, UnsupportedError
 from . import optimizer_state, parameters
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Parts:
     """The `Module`s that hold a module's parameters: itself, or those that it is made of."""
 
-    def __init__(self, module: BaseModule, workers: Workers) -> None:
+    def __init__(self, module: BaseModule, workers: ProcessGroup) -> None:
         self._name = type(module).__name__
         self._modules = module._parts()
         self._workers = workers
@@ -76,7 +76,9 @@ class Parts:
     def pool_statistics(self) -> None:
         """Give every device of every worker the mean of their auxiliary states."""
         for part, own in zip(self._modules, self._statistics(), strict=True):
-            mean = parameters.mean([flat for each in self._workers.gather(own) for flat in each])
+            mean = parameters.mean(
+                [flat for each in self._workers.all_gather_object(own) for flat in each]
+            )
             for replica in part._exec_group.replicas:
                 replica.aux.flat.copy_(mean)
 

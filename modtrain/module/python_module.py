@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._optional import is_mxnet
+from ..batch.normalise import Batch, as_descs, read_batch
 from ..errors import CallOrderError, LabelError, ShapeError, UnsupportedError
 from ..io import DataDesc
-from ..io.normalise import Batch, as_descs, read_batch
 from ..ndarray import NDArray
 from ..ndarray import array as as_ndarray
 from ..ndarray.interop import to_mxnet

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import random
-from .._workers import Workers
+from .._distributed import ProcessGroup
 from ..callback import Callback, Checkpoint, Run
 from ..callback.base import callback_states, restore_callbacks
 from ..callback.signals import HeldSignals
@@ -35,17 +35,17 @@ class Saving:
     Making it moves `run` to the newest checkpoint, before any iterator is touched.
     """
 
-    def __init__(self, run: Run, workers: Workers, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, run: Run, workers: ProcessGroup, callbacks: Sequence[Callback]) -> None:
         self._run, self._workers, self._callbacks = run, workers, callbacks
         self._checkpoints = [each for each in callbacks if isinstance(each, Checkpoint)]
-        periods = workers.gather([checkpoint.every for checkpoint in self._checkpoints])
+        periods = workers.all_gather_object([checkpoint.every for checkpoint in self._checkpoints])
         if any(each != periods[0] for each in periods):
             raise ValueError("every worker needs the same Checkpoint; rank 0 alone will write")
         self._signals = HeldSignals()
         self._saved_at: dict[Checkpoint, tuple[int, ...]] = {}
         self._is_finished = False
         found: tuple[Path | None, Any] = self._find() if workers.rank == 0 else (None, None)
-        self._path, self._found = workers.first(found)
+        self._path, self._found = workers.broadcast_object(found)
         if self._found is not None:
             vars(run).update({name: self._found[name] for name in _PROGRESS})
 
@@ -71,7 +71,7 @@ class Saving:
         if not self._checkpoints:
             return
         caught = self._signals.caught
-        stops, terminates = self._workers.count(caught > 0, caught == signal.SIGTERM)
+        stops, terminates = self._workers.all_reduce_counts(caught > 0, caught == signal.SIGTERM)
         if stops:
             self._save(self._checkpoints)
             self._wait()
@@ -128,7 +128,7 @@ class Saving:
         for checkpoint in self._checkpoints:
             checkpoint._finish_writing()
         # No worker may leave, and so end the job or read the file, before it is written.
-        self._workers.count(0)
+        self._workers.all_reduce_counts(0)
 
     def _capture(self) -> dict[str, Any]:
         run = self._run
@@ -148,7 +148,7 @@ class Saving:
             "optimizers": self._parts.optimizer_states(),
             "callbacks": callback_states(self._callbacks),
             # Frozen, as a user's metric may not pickle, and a GPU's tensors would start it here.
-            "workers": [thaw(each) for each in self._workers.gather(freeze(own))],
+            "workers": [thaw(each) for each in self._workers.all_gather_object(freeze(own))],
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:

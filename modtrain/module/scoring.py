@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..batch.split import Tensors
 from ..engine.base import Executor
 from ..engine.transfer import fill
-from ..io.shards import Tensors
 from ..metric.shards import update_from_shards
 from ..ndarray import NDArray
 from ..symbol.rows import RowAxis

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ..batch.normalise import Batch, InputSpec, as_descs, read_batch
 from ..errors import CallOrderError, ModtrainError, ParameterError, UnsupportedError
 from ..io import DataDesc
-from ..io.normalise import Batch, Inputs, as_descs, read_batch
 from ..kvstore import as_kvstore
 from . import parameters
 from .assigning import DEFAULT_INITIALIZER
@@ -256,10 +256,10 @@ class SequentialModule(BaseModule):
         number_parameters([part._exec_group for part in self._parts()], optimizer)
         return [(module, options if module._parts() else {}) for module in self._modules]
 
-    def _inputs(self) -> Inputs:
+    def _inputs(self) -> InputSpec:
         if not self.binded:
             return super()._inputs()
-        return Inputs.described_by(self._data_shapes, self._label_shapes, self.label_names)
+        return InputSpec.described_by(self._data_shapes, self._label_shapes, self.label_names)
 
     def _describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
         if self._stages and getattr(source, "default_bucket_key", None) is not None:

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 
 from .._cuda import to_device
+from ..batch.split import Sharding
 from ..engine.base import Executor
 from ..errors import ShapeError
-from ..io.shards import Sharding
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, with_rows
 

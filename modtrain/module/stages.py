@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..batch.normalise import Batch
 from ..errors import ShapeError
 from ..io import DataDesc
-from ..io.normalise import Batch
 from .base_module import BaseModule
 from .joining import Joined, refilled
 from .python_module import PythonModule
@@ -52,20 +52,20 @@ class Stage:
         A list stays one for as long as each stage has a device for each of its elements.
         """
         parts = self.module._parts()
-        has_devices = bool(parts) and len(parts[0]._context) == len(batch.parts)
+        has_devices = bool(parts) and len(parts[0]._context) == len(batch.shards)
         shards = None
         if batch.pre_sliced and before is None and parts:
-            shards = [part.data for part in batch.parts]
+            shards = [part.data for part in batch.shards]
         elif has_devices and before is not None and before.got_list:
             shards = before._shards(joined)
 
         if shards is not None:
             given: Any = [
                 self._batch(part, data, part.labels, part.pad)
-                for part, data in zip(batch.parts, shards, strict=True)
+                for part, data in zip(batch.shards, shards, strict=True)
             ]
         else:
-            first, labels = batch.parts[0], batch.labels
+            first, labels = batch.shards[0], batch.labels
             if batch.pre_sliced or not parts:
                 labels = joined.labels(labels, batch.pre_sliced) if self.take_labels else ()
             if before is None:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._distributed import SINGLE_PROCESS, ProcessGroup
 from .._files import StrPath
-from .._workers import ALONE, Workers
+from ..batch.normalise import Batch, InputSpec, as_descs, read_batch
 from ..checkpoint import read_params, write_params
 from ..errors import CallOrderError, ModtrainWarning
 from ..io import DataDesc
-from ..io.normalise import Batch, Inputs, as_descs, read_batch
 from . import loop
 from .arguments import given, refuse
 from .assigning import DEFAULT_INITIALIZER
@@ -163,10 +163,10 @@ class Steps:
 
     # What the loops ask of a module that knows its graph. These answers suit one that does not.
 
-    def _inputs(self) -> Inputs:
+    def _inputs(self) -> InputSpec:
         if self.binded:
-            return Inputs.described_by(as_descs(self.data_shapes), as_descs(self.label_shapes))
-        return Inputs(tuple(self.data_names), tuple(getattr(self, "label_names", ())))
+            return InputSpec.described_by(as_descs(self.data_shapes), as_descs(self.label_shapes))
+        return InputSpec(tuple(self.data_names), tuple(getattr(self, "label_names", ())))
 
     def _describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
         """The data and labels to bind for `source`, whose first batch is `first`."""
@@ -197,9 +197,9 @@ class Steps:
         """Take up `_progress`."""
 
     @property
-    def _workers(self) -> Workers:
+    def _workers(self) -> ProcessGroup:
         parts = self._parts() if self.optimizer_initialized else []
-        return parts[0]._optimizing.workers if parts else ALONE
+        return parts[0]._optimizing.workers if parts else SINGLE_PROCESS
 
     def _gpu_to_pin_for(self) -> torch.device | None:
         """One of its GPUs, if it has any, and no code of a script's sees the batches of a loop."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import random
-from .._workers import Workers
+from .._distributed import ProcessGroup
 from ..callback import BatchEndParam, Callback, Run
 from ..callback.base import Record
 from ..checkpoint.objects import metric_state, restore_metric
@@ -43,7 +43,7 @@ class Training:
     def __init__(
         self,
         run: Run,
-        workers: Workers,
+        workers: ProcessGroup,
         feed: Feed,
         validation: Validation,
         saving: Saving,
@@ -54,7 +54,7 @@ class Training:
         self._module: BaseModule = run.module
         self._parts = Parts(run.module, workers)
         self._metric = SharedMetric(run.metric, workers)
-        periods = workers.gather({callback.report_every for callback in hooks.callbacks})
+        periods = workers.all_gather_object({callback.report_every for callback in hooks.callbacks})
         self._report_periods = {period for each in periods for period in each if period}
         run.optimizers, run.accumulate = self._parts.optimizers, self._parts.accumulate
         if workers.size > 1:
@@ -185,7 +185,7 @@ class Training:
 
     def _must_stop(self) -> bool:
         run = self._run
-        run.is_stopping = bool(self._workers.count(run.is_stopping)[0])
+        run.is_stopping = bool(self._workers.all_reduce_counts(run.is_stopping)[0])
         return run.is_stopping or (run.max_steps is not None and run.step >= run.max_steps)
 
     def _is_last_epoch(self) -> bool:
@@ -228,7 +228,7 @@ class Training:
 
     def _enter(self, record: Record) -> None:
         # Rank 0's figures, so that no rounding can make workers decide differently.
-        record = self._workers.first(record)
+        record = self._workers.broadcast_object(record)
         last = self._run.history[-1] if self._run.history else {}
         # An epoch may end at a step that has its record, which would then try a patience twice.
         if last.get("step") == record["step"] and record.keys() <= last.keys():

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._workers import Workers
+from .._distributed import ProcessGroup
+from .._validation import whole_number
 from ..callback import Run
 from ..callback.base import Record
-from ..io.arguments import whole_number
-from ..io.passes import go_to, mark
+from ..io.adapters.epoch_iterator import load_source_state, source_state
 from . import loop
 from .arguments import as_list
 from .lockstep import sharing_scores
@@ -21,7 +21,7 @@ class Validation:
         self,
         source: Any,
         metric: Any,
-        workers: Workers,
+        workers: ProcessGroup,
         *,
         every: int | None,
         batches: int | None,
@@ -31,7 +31,7 @@ class Validation:
         self._every = None if every is None else whole_number("eval_every", every, 1)
         self._batches = None if batches is None else whole_number("eval_batches", batches, 1)
         # A worker without validation data still takes part.
-        self.is_wanted = any(workers.gather(source is not None))
+        self.is_wanted = any(workers.all_gather_object(source is not None))
         if (every or batches) and not self.is_wanted:
             raise ValueError("eval_every and eval_batches need eval_data")
         self._source = source
@@ -65,10 +65,10 @@ class Validation:
         return loop.keyed("val", scores)
 
     def state(self) -> dict[str, Any]:
-        place = None if self._source is None else mark(self._source)
+        place = None if self._source is None else source_state(self._source)
         return {"last_step": self._last_step, "place": place}
 
     def restore(self, saved: dict[str, Any], *, with_place: bool) -> None:
         self._last_step = saved["last_step"]
         if with_place and self._source is not None:
-            go_to(self._source, saved["place"])
+            load_source_state(self._source, saved["place"])

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .. import ndarray
+from .._validation import whole_number
 from ..errors import ModtrainWarning
 from ..io import DataBatch, DataDesc, DataIter
-from ..io.arguments import whole_number
 from ..io.walks import Place
 
 

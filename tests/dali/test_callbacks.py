@@ -4,7 +4,7 @@ import pytest
 
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
-from modtrain.io.passes import Epochs
+from modtrain.io.adapters.epoch_iterator import EpochIterator
 from tests.dali.sources import endless, external, ids, pipeline, plugin_iterator, readers
 from tests.io.external.callbacks import Numbered, NumberedBatches, read
 from tests.io.recording import fit_rows, regression
@@ -105,19 +105,19 @@ def unmovable(request, records):
 @pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
 def test_where_dali_cannot_skip_there_is_one_warning(unmovable):
     with pytest.warns(ModtrainWarning, match="begin_epoch is 5") as caught:
-        seen = [ids(Epochs(unmovable, epoch)) for epoch in (5, 6)]
+        seen = [ids(EpochIterator(unmovable, epoch)) for epoch in (5, 6)]
     assert (len(caught), seen) == (1, [list(range(10))] * 2)
 
 
 @pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
 def test_one_fit_for_each_epoch_needs_no_skip(unmovable):
-    assert [ids(Epochs(unmovable, epoch)) for epoch in range(3)] == [list(range(10))] * 3
+    assert [ids(EpochIterator(unmovable, epoch)) for epoch in range(3)] == [list(range(10))] * 3
 
 
 def test_one_fit_for_each_epoch_passes_over_no_shard(records):
     shard = readers(records(10), 5, 2)[0]
     data = mx.io.PrefetchingIter(mx.dali.DALIClassificationIterator(shard, reader_name="Reader"))
-    assert [ids(Epochs(data, epoch)) for epoch in range(3)] == [[0, 1], [2, 3], [4, 5]]
+    assert [ids(EpochIterator(data, epoch)) for epoch in range(3)] == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_a_restored_reader_needs_no_warning(records):
@@ -125,11 +125,11 @@ def test_a_restored_reader_needs_no_warning(records):
         pipelines = readers(records(10), 1, 5, options={"enable_checkpointing": True, **options})
         return mx.dali.DALIClassificationIterator(pipelines, reader_name="Reader")
 
-    list(Epochs(data := make()))
-    assert ids(Epochs(make(checkpoint=data.checkpoints()[0]), 1)) == list(range(10))
+    list(EpochIterator(data := make()))
+    assert ids(EpochIterator(make(checkpoint=data.checkpoints()[0]), 1)) == list(range(10))
 
 
 @pytest.mark.parametrize("wrap", [lambda data: data, mx.io.PrefetchingIter])
 def test_resizing_an_endless_source_loses_none_of_it(wrap):
     data = mx.io.ResizeIter(wrap(mx.dali.DALIClassificationIterator(endless(2)[0])), 2)
-    assert [ids(Epochs(data, epoch)) for epoch in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert [ids(EpochIterator(data, epoch)) for epoch in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]

@@ -6,7 +6,7 @@ import pytest
 
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
-from modtrain.io.passes import Epochs, mark
+from modtrain.io.adapters.epoch_iterator import EpochIterator, source_state
 from tests.dali.sources import external, ids, pipeline, plugin_iterator, readers
 from tests.io.external.callbacks import Numbered, NumberedBatches
 from tests.io.resuming import check_every_place, content, resumed_run, unbroken_run
@@ -76,23 +76,23 @@ def test_shapes_are_those_of_a_full_batch_at_any_place():
         return mx.dali.DALIClassificationIterator(augmented(NumberedBatches(), **SAVING))
 
     for epoch, place, *_ in unbroken_run(make)[1][3:5]:
-        Epochs(data := make(), epoch, place)
+        EpochIterator(data := make(), epoch, place)
         assert data.provide_data[0].shape[0] == 4
 
 
 def test_asking_for_shapes_does_not_move_the_place(records):
     data = shards(records)
     assert data.provide_data
-    resumed = Epochs(shards(records), 0, Epochs(data).place())
+    resumed = EpochIterator(shards(records), 0, EpochIterator(data).state_dict())
     assert content(list(resumed)) == content(list(data))
 
 
 @pytest.mark.parametrize("options", [SAVING, {}])
 @pytest.mark.parametrize("wrap", [lambda data: data, mx.io.PrefetchingIter])
 def test_the_same_iterator_just_goes_on(records, options, wrap):
-    epochs = Epochs(data := wrap(shards(records, options=options)))
+    epochs = EpochIterator(data := wrap(shards(records, options=options)))
     first = list(itertools.islice(epochs, 1))
-    assert ids([*first, *Epochs(data, 0, epochs.place())]) == list(range(10))
+    assert ids([*first, *EpochIterator(data, 0, epochs.state_dict())]) == list(range(10))
 
 
 @pytest.mark.parametrize("reason", ["enable_checkpointing", "have run already"])
@@ -113,7 +113,7 @@ def test_an_iterable_source_is_not_in_a_checkpoint_and_skips_ahead():
     def make():
         return mx.dali.DALIClassificationIterator(external([[0, 1], [2, 3]], 2, **SAVING))
 
-    assert mark(make()) is None
+    assert source_state(make()) is None
     with pytest.warns(ModtrainWarning, match="skips ahead"):
         check_every_place(make)
 
@@ -130,8 +130,8 @@ def test_the_plugins_iterator_skips_ahead(records):
 
 @pytest.mark.filterwarnings("ignore:begin_epoch is")
 def test_another_number_of_pipelines_starts_the_epoch_over(records):
-    epochs = Epochs(shards(records))
+    epochs = EpochIterator(shards(records))
     next(iter(epochs))
     with pytest.warns(ModtrainWarning, match="number of pipelines was 3 and is now 2"):
-        epochs = Epochs(shards(records, 2), 0, epochs.place())
+        epochs = EpochIterator(shards(records, 2), 0, epochs.state_dict())
     assert (epochs.resumed, ids(epochs)) == (False, list(range(10)))

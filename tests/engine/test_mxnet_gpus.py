@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import modtrain as mx
-from modtrain import _workers
-from modtrain.io.wrappers.snapshot import snapshot
+from modtrain import _distributed
+from modtrain.batch.clone import clone_batch
 from modtrain.module.parts import Parts
 from modtrain.ndarray.interop import lend_to_mxnet, to_mxnet
 from tests.models import CLASSES, batch, convnet, ready, samples, train
@@ -24,15 +24,15 @@ def touch_all(module):
                     array *= 0.5
 
 
-class Twins(_workers.Workers):
+class Twins(_distributed.ProcessGroup):
     size = 2
 
-    def gather(self, value):
+    def all_gather_object(self, value):
         return [value, value]
 
 
 def join_workers(module, monkeypatch):
-    monkeypatch.setattr(_workers, "_team", Twins())
+    monkeypatch.setattr(_distributed, "_group", Twins())
     module.init_optimizer("dist_sync", force_init=True)
 
 
@@ -55,7 +55,7 @@ CALLS = {
     "join workers": join_workers,
     "get_states": lambda module, _: module.get_states(),
     "set_states": lambda module, _: module.set_states(value=1),
-    "a checkpoint": lambda module, _: Parts(module, _workers.ALONE).device_states(),
+    "a checkpoint": lambda module, _: Parts(module, _distributed.SINGLE_PROCESS).device_states(),
 }
 
 
@@ -127,7 +127,7 @@ def test_our_waitall_covers_what_mxnets_scheduler_has_yet_to_start(mxnet):
 def test_a_prefetched_batch_is_copied_before_its_source_writes_behind_mxnets_scheduler(mxnet):
     tensor = torch.zeros(3)
     late_ones(mxnet, lent := lend_to_mxnet(tensor))
-    kept = snapshot(lent)
+    kept = clone_batch(lent)
     tensor.fill_(2)
     mxnet.nd.waitall()
     assert kept.asnumpy().tolist() == [1, 1, 1] and tensor.tolist() == [2, 2, 2]

@@ -1,7 +1,7 @@
 """A module that tells which samples it was trained on."""
 
 import modtrain as mx
-from modtrain.io.normalise import Inputs, read_batch
+from modtrain.batch.normalise import InputSpec, read_batch
 from modtrain.ndarray.interop import as_tensor
 
 
@@ -16,8 +16,8 @@ def fit_rows(module, data, **arguments):
     seen = {}
 
     def record(param):
-        batch = read_batch(param.locals["data_batch"], Inputs(("data",), ("softmax_label",)))
-        for part in batch.parts:
+        batch = read_batch(param.locals["data_batch"], InputSpec(("data",), ("softmax_label",)))
+        for part in batch.shards:
             seen.setdefault(param.epoch, []).extend(as_tensor(part.data[0]).tolist())
 
     settings = {"eval_metric": "mse", "optimizer_params": {"learning_rate": 0}}

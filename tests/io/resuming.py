@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import modtrain as mx
-from modtrain.io.passes import Epochs
+from modtrain.io.adapters.epoch_iterator import EpochIterator
 
 EPOCHS = 3
 
@@ -60,10 +60,10 @@ def train(epochs, begin_epoch=0, save=lambda epoch, log: None):
 def unbroken_run(make):
     """Its log, and for each checkpoint the epoch, place, random state and steps done."""
     seed_all(1)
-    epochs, saves = Epochs(make()), []
+    epochs, saves = EpochIterator(make()), []
 
     def save(epoch, log):
-        saves.append((epoch, epochs.place(), mx.random.get_state(), len(log)))
+        saves.append((epoch, epochs.state_dict(), mx.random.get_state(), len(log)))
 
     save(0, [])
     epochs.peek()
@@ -73,7 +73,7 @@ def unbroken_run(make):
 
 def resumed_run(source, save):
     epoch, place, state, _ = save
-    epochs = Epochs(source, epoch, stored(place))
+    epochs = EpochIterator(source, epoch, stored(place))
     assert epochs.resumed
     mx.random.set_state(stored(state))
     assert content(epochs.peek())

@@ -8,7 +8,7 @@ import torch
 
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
-from modtrain.io.passes import Epochs, one_pass
+from modtrain.io.adapters.epoch_iterator import EpochIterator, one_epoch
 from tests.dali.sources import endless, external, ids, plugin_iterator, readers
 from tests.records import write_records
 
@@ -52,29 +52,29 @@ class TestOnePass:
     def test_resets_first_only_if_asked(self):
         source = Counter()
         source.next()
-        assert list(one_pass(source, reset=False)) == [1, 2]
-        assert list(one_pass(source, reset=False)) == []
-        assert list(one_pass(source, reset=True)) == [0, 1, 2]
+        assert list(one_epoch(source, reset=False)) == [1, 2]
+        assert list(one_epoch(source, reset=False)) == []
+        assert list(one_epoch(source, reset=True)) == [0, 1, 2]
 
     @pytest.mark.parametrize("limit", [0, 1, 2])
     def test_fetches_no_more_than_the_limit(self, limit):
         source = Counter()
-        assert list(one_pass(source, reset=True, limit=limit)) == list(range(limit))
+        assert list(one_epoch(source, reset=True, limit=limit)) == list(range(limit))
         assert source.position == limit
 
     def test_limited_passes_share_a_generator(self):
         source = (number for number in itertools.count())
-        assert [list(one_pass(source, reset=True, limit=2)) for _ in range(2)] == [[0, 1], [2, 3]]
+        assert [list(one_epoch(source, reset=True, limit=2)) for _ in range(2)] == [[0, 1], [2, 3]]
 
     def test_bad_input_is_named(self):
         with pytest.raises(ValueError, match="the list gave no batches"):
-            list(one_pass([], reset=True))
+            list(one_epoch([], reset=True))
         with pytest.raises(ValueError, match="generator.*used up"):
-            list(one_pass((number for number in ()), reset=True))
+            list(one_epoch((number for number in ()), reset=True))
         with pytest.raises(ValueError, match="-1"):
-            list(one_pass([0], reset=True, limit=-1))
+            list(one_epoch([0], reset=True, limit=-1))
         with pytest.raises(TypeError, match="but got a DataBatch"):
-            list(one_pass(mx.io.DataBatch([np.ones(2)]), reset=True))
+            list(one_epoch(mx.io.DataBatch([np.ones(2)]), reset=True))
 
 
 class TestEpochs:
@@ -84,26 +84,26 @@ class TestEpochs:
         ids=["iterator", "list", "DataLoader"],
     )
     def test_each_is_whole_and_has_the_batch_that_was_peeked_at(self, make):
-        epochs = Epochs(make())
+        epochs = EpochIterator(make())
         assert epochs.peek() == epochs.peek() == 0
         assert [list(epochs) for _ in range(3)] == [[0, 1, 2]] * 3
 
     def test_the_source_is_reset_after_each_and_not_before_the_first(self):
         source = Counter()
         source.next()
-        epochs = Epochs(source)
+        epochs = EpochIterator(source)
         assert [list(epochs), list(epochs)] == [[1, 2], [0, 1, 2]]
         assert (source.resets, source.position) == (2, 0)
 
     def test_a_source_that_was_left_at_its_end_starts_over(self):
         source = Counter()
-        epochs = Epochs(source)
+        epochs = EpochIterator(source)
         for _ in range(2):
-            list(one_pass(source, reset=True))
+            list(one_epoch(source, reset=True))
             assert list(epochs) == [0, 1, 2]
 
     def test_one_that_was_broken_off_does_not_shorten_the_next(self):
-        epochs = Epochs(Counter())
+        epochs = EpochIterator(Counter())
         next(iter(epochs))
         assert list(epochs) == [0, 1, 2]
 
@@ -115,14 +115,14 @@ class TestEpochs:
                 self.reset()
                 return self
 
-        assert list(Epochs(Restarting())) == [0, 1, 2]
+        assert list(EpochIterator(Restarting())) == [0, 1, 2]
 
     def test_no_batches_is_an_error(self):
         with pytest.raises(ValueError, match="Counter gave no batches"):
-            Epochs(Counter(0)).peek()
+            EpochIterator(Counter(0)).peek()
 
     def test_a_generator_gives_one_and_then_an_error(self):
-        epochs = Epochs(number for number in range(3))
+        epochs = EpochIterator(number for number in range(3))
         assert list(epochs) == [0, 1, 2]
         with pytest.raises(ValueError, match="generator.*used up"):
             list(epochs)
@@ -135,14 +135,14 @@ class TestRealMXNet:
         return mxnet.io.NDArrayIter(values, values, 4, last_batch_handle="roll_over")
 
     def test_rows_that_roll_over_are_not_padding(self, mxnet):
-        epochs = Epochs(self.rolling(mxnet))
+        epochs = EpochIterator(self.rolling(mxnet))
         assert labels(epochs) + labels(epochs) == TEN + TEN
 
     def test_scoring_with_roll_over_is_warned_about_once(self, mxnet):
         source = self.rolling(mxnet)
         with pytest.warns(ModtrainWarning, match="last_batch_handle") as caught:
             for _ in range(2):
-                list(one_pass(source, reset=True))
+                list(one_epoch(source, reset=True))
         assert len(caught) == 1
 
     @staticmethod
@@ -154,10 +154,10 @@ class TestRealMXNet:
     def test_the_first_pass_of_a_padding_iterator_is_exact(self, mxnet, ten_records):
         source = self.images(mxnet, ten_records[0])
         with pytest.warns(ModtrainWarning, match="round_batch"):
-            assert labels(one_pass(source, reset=True)) == TEN
+            assert labels(one_epoch(source, reset=True)) == TEN
 
     def test_later_epochs_lose_only_the_rows_that_one_warning_tells_of(self, mxnet, tmp_path):
-        epochs = Epochs(self.images(mxnet, write_records(tmp_path, 102)[0]))
+        epochs = EpochIterator(self.images(mxnet, write_records(tmp_path, 102)[0]))
         with pytest.warns(ModtrainWarning, match="round_batch") as caught:
             seen = [labels(epochs) for _ in range(3)]
         assert len(caught) == 1
@@ -168,7 +168,7 @@ class TestRealMXNet:
         source = self.images(mxnet, write_records(tmp_path, 12)[0])
         for limit in (None, 1, None):
             expected = list(range(4 if limit else 12))
-            assert labels(one_pass(source, reset=True, limit=limit)) == expected
+            assert labels(one_epoch(source, reset=True, limit=limit)) == expected
 
 
 @pytest.fixture(params=["modtrain", "pytorch", pytest.param("mxnet", marks=pytest.mark.mxnet)])
@@ -200,19 +200,19 @@ class TestDali:
             prepare_first_batch=prepare_first_batch,
         )
         getattr(source, "provide_data", None)
-        epochs = Epochs(source)
+        epochs = EpochIterator(source)
         for limit in (0, 1, len(source), 0):
-            list(one_pass(source, reset=True, limit=limit))
-            assert ids(one_pass(source, reset=True)) == TEN
-            list(one_pass(source, reset=True, limit=limit))
+            list(one_epoch(source, reset=True, limit=limit))
+            assert ids(one_epoch(source, reset=True)) == TEN
+            list(one_epoch(source, reset=True, limit=limit))
             epochs.peek()
             assert ids(epochs) == TEN
 
     def test_no_epoch_is_skipped(self, dali_iterator, ten_records, auto_reset):
         pipelines = readers(ten_records, 5, 2)[:1]
         source = dali_iterator(pipelines, reader_name="Reader", auto_reset=auto_reset)
-        epochs = Epochs(source)
-        seen = [ids(epochs), ids(epochs), *(ids(one_pass(source, reset=True)) for _ in range(2))]
+        epochs = EpochIterator(source)
+        seen = [ids(epochs), ids(epochs), *(ids(one_epoch(source, reset=True)) for _ in range(2))]
         assert [*seen, ids(epochs)] == [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9]]
 
     @pytest.mark.parametrize("size", [-1, 8])
@@ -221,7 +221,9 @@ class TestDali:
     ):
         pipeline = external([[0, 1], [2, 3], [4, 5], [6, 7]], 2)
         source = dali_iterator(pipeline, size=size, auto_reset=auto_reset)
-        passes = [ids(one_pass(source, reset=True, limit=limit)) for limit in (2, 2, 3, 3, 1, None)]
+        passes = [
+            ids(one_epoch(source, reset=True, limit=limit)) for limit in (2, 2, 3, 3, 1, None)
+        ]
         assert passes == [TEN[:4], TEN[4:8], TEN[:6], TEN[6:8], TEN[:2], TEN[:8]]
 
     @pytest.mark.parametrize("size", [-1, 8])
@@ -230,7 +232,7 @@ class TestDali:
         inner = dali_iterator(pipeline, size=size, auto_reset=auto_reset)
         source = mx.io.PrefetchingIter(inner, prefetch=2)
         limits = (2, 2, 3, 3, 1, None, 3, None, None)
-        passes = [ids(one_pass(source, reset=True, limit=limit)) for limit in limits]
+        passes = [ids(one_epoch(source, reset=True, limit=limit)) for limit in limits]
         whole = TEN[:8]
         assert passes == [
             TEN[:4],
@@ -246,15 +248,15 @@ class TestDali:
 
     def test_an_endless_source_is_never_read_out(self, dali_iterator, auto_reset):
         source = dali_iterator(endless(2)[0], auto_reset=auto_reset)
-        assert [ids(one_pass(source, reset=True, limit=1)) for _ in range(2)] == [[0, 1], [2, 3]]
-        assert ids([Epochs(source).peek()]) == [4, 5]
+        assert [ids(one_epoch(source, reset=True, limit=1)) for _ in range(2)] == [[0, 1], [2, 3]]
+        assert ids([EpochIterator(source).peek()]) == [4, 5]
 
     def test_drop_gives_the_same_batches_every_epoch(self, dali_iterator, ten_records, auto_reset):
         pipelines = readers(ten_records, 1, 4)
         source = dali_iterator(pipelines, "DROP", reader_name="Reader", auto_reset=auto_reset)
         for limit in (1, 2, 3):
-            assert ids(Epochs(source)) == ids(one_pass(source, reset=True)) == TEN[:8]
-            list(one_pass(source, reset=True, limit=limit))
+            assert ids(EpochIterator(source)) == ids(one_epoch(source, reset=True)) == TEN[:8]
+            list(one_epoch(source, reset=True, limit=limit))
 
 
 @pytest.mark.dali
@@ -276,6 +278,6 @@ def test_a_plugin_that_cannot_be_exact_is_warned_about_once(
     policy = mx.dali.LastBatchPolicy[policy]
     source = plugin_iterator(framework, pipelines, last_batch_policy=policy, **arguments)
     with pytest.warns(ModtrainWarning, match=setting) as caught:
-        batches = [*Epochs(source), *one_pass(source, reset=True)]
+        batches = [*EpochIterator(source), *one_epoch(source, reset=True)]
     assert len(caught) == 1
     assert {len(shards) for shards in batches} == {3}

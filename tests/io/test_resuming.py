@@ -11,8 +11,13 @@ from torch.utils.data import DataLoader, DistributedSampler
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
 from modtrain.io import DatasetIter, ExternalSourceIter, NDArrayIter, PrefetchingIter, ResizeIter
-from modtrain.io.passes import Epochs, go_to, mark, one_pass
-from modtrain.io.source import NoBatches
+from modtrain.io.adapters.base import NoBatches
+from modtrain.io.adapters.epoch_iterator import (
+    EpochIterator,
+    load_source_state,
+    one_epoch,
+    source_state,
+)
 from modtrain.io.walks import quietly
 from tests.io.resuming import check_every_place, content, seed_all, stored, train, unbroken_run
 from tests.records import write_records
@@ -170,7 +175,7 @@ def test_real_mxnet_skips_ahead_to_the_same_batches_under_the_same_seed(mxnet):
 def test_taking_places_changes_nothing(files, name):
     log, _ = unbroken_run(lambda: EXACT[name](files))
     seed_all(1)
-    assert train(Epochs(EXACT[name](files))) == log
+    assert train(EpochIterator(EXACT[name](files))) == log
 
 
 def test_nothing_is_read_again():
@@ -180,9 +185,9 @@ def test_nothing_is_read_again():
         asked.append(number)
         return np.zeros((1, 1))
 
-    epochs = Epochs(ExternalSourceIter(source, 1, batch=True))
+    epochs = EpochIterator(ExternalSourceIter(source, 1, batch=True))
     list(itertools.islice(epochs, 3))
-    next(iter(Epochs(ExternalSourceIter(source, 1, batch=True), 0, epochs.place())))
+    next(iter(EpochIterator(ExternalSourceIter(source, 1, batch=True), 0, epochs.state_dict())))
     assert asked == [0, 1, 2, 3]
 
 
@@ -203,40 +208,40 @@ def test_nothing_is_read_again():
 def test_the_same_object_goes_on_after_an_interrupt(make, steps):
     log, _ = unbroken_run(make)
     seed_all(1)
-    epochs, saved = Epochs(source := make()), []
+    epochs, saved = EpochIterator(source := make()), []
 
     def interrupt(epoch, done):
         if len(done) == steps:
-            saved.extend([epoch, epochs.place(), mx.random.get_state()])
+            saved.extend([epoch, epochs.state_dict(), mx.random.get_state()])
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         train(epochs, 0, interrupt)
     epoch, place, state = saved
     with quietly():
-        epochs = Epochs(source, epoch, stored(place))
+        epochs = EpochIterator(source, epoch, stored(place))
     mx.random.set_state(state)
     assert train(epochs, epoch) == log[steps:]
 
 
 @pytest.mark.parametrize("make", [arrays, lambda: Shuffling(np.random.RandomState(0))])
 def test_an_iterator_that_was_scored_meanwhile_still_has_the_rest(make):
-    epochs = Epochs(source := make())
+    epochs = EpochIterator(source := make())
     next(iter(epochs))
-    place = epochs.place()
-    list(one_pass(source, reset=True))
+    place = epochs.state_dict()
+    list(one_epoch(source, reset=True))
     with quietly():
-        assert len(list(Epochs(source, 0, place))) == 2
+        assert len(list(EpochIterator(source, 0, place))) == 2
 
 
 @pytest.mark.parametrize("wrap", [lambda source: source, PrefetchingIter])
 def test_a_batch_that_failed_is_the_next(monkeypatch, wrap):
     source = NDArrayIter(ROWS, batch_size=2)
     monkeypatch.setattr(source, "getpad", lambda: 0 // (source.cursor - 4))
-    epochs = Epochs(wrap(source))
+    epochs = EpochIterator(wrap(source))
     with pytest.raises(ZeroDivisionError):
         list(epochs)
-    rest = Epochs(wrap(NDArrayIter(ROWS, batch_size=2)), 0, epochs.place())
+    rest = EpochIterator(wrap(NDArrayIter(ROWS, batch_size=2)), 0, epochs.state_dict())
     assert [content(batch.data[0]) for batch in rest] == [[4, 5], [6, 7], [8, 9]]
 
 
@@ -254,43 +259,45 @@ def test_a_batch_that_failed_is_the_next(monkeypatch, wrap):
     ],
 )
 def test_a_place_that_does_not_fit_starts_the_epoch_over(before, after, reason):
-    epochs = Epochs(before(), 2)
+    epochs = EpochIterator(before(), 2)
     next(iter(epochs))
     with pytest.warns(ModtrainWarning, match=f"epoch 2 starts over: .*{reason}") as caught:
-        epochs = Epochs(after(), 2, stored(epochs.place()))
+        epochs = EpochIterator(after(), 2, stored(epochs.state_dict()))
     assert (epochs.resumed, len(caught)) == (False, 1)
     assert len(list(epochs)) == len(list(after()))
 
 
 def test_a_place_shares_no_memory_with_its_iterator():
-    place = Epochs(source := arrays()).place()
+    place = EpochIterator(source := arrays()).state_dict()
     for array in place["at"]["shuffled"]:
         array[:] = 0
     assert sorted({row for batch in source for row in content(batch.data[0])}) == list(ROWS)
 
 
 def test_a_mark_moves_a_validation_iterator_that_resumes_exactly():
-    list(one_pass(source := dataset(), reset=True))
-    saved = stored(mark(source))
+    list(one_epoch(source := dataset(), reset=True))
+    saved = stored(source_state(source))
     mx.random.seed(5)
-    assert go_to(fresh := dataset(), saved)
-    assert content(list(one_pass(fresh, reset=True))) == content(list(one_pass(source, reset=True)))
+    assert load_source_state(fresh := dataset(), saved)
+    assert content(list(one_epoch(fresh, reset=True))) == content(
+        list(one_epoch(source, reset=True))
+    )
     for other in ([[0]], ResizeIter([[0]], 1), arrays(kind=Halves)):
-        assert mark(other) is None
+        assert source_state(other) is None
 
 
 @pytest.mark.parametrize("name", [name for name in EXACT if "callback" not in name])
 def test_the_length_is_that_of_the_coming_epoch(files, name):
-    epochs = Epochs(EXACT[name](files))
+    epochs = EpochIterator(EXACT[name](files))
     for _ in range(2):
-        assert epochs.length() == len(list(epochs))
+        assert epochs.num_batches() == len(list(epochs))
 
 
 def test_a_length_that_takes_reading_is_unknown():
     for source in (ExternalSourceIter(noisy, 4), Shuffling(), iter([])):
-        assert Epochs(source).length() is None
+        assert EpochIterator(source).num_batches() is None
 
 
 def test_no_batches_has_an_error_of_its_own():
     with pytest.raises(NoBatches):
-        Epochs([]).peek()
+        EpochIterator([]).peek()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import modtrain as mx
+from modtrain.batch.normalise import InputSpec, read_batch
 from modtrain.errors import ShapeError
-from modtrain.io.normalise import Inputs, read_batch
 from modtrain.ndarray.interop import as_tensor
 from tests.models import assert_same_weights, batch, mlp, ready, samples
 
@@ -25,10 +25,10 @@ def shard(jax):
 @pytest.mark.parametrize("devices", [(0, 1), (3, 1), ((0, 1), (2, 3))])
 def test_each_shard_is_a_devices_part_on_its_own_memory(shard, devices):
     data = shard(DATA, "first", devices=devices)
-    read = read_batch({"images": data, "labels": LABELS}, Inputs(("data",), ("label",)))
+    read = read_batch({"images": data, "labels": LABELS}, InputSpec(("data",), ("label",)))
     assert read.pre_sliced and read.rows() == [4, 4]
     pointers = {each.data.unsafe_buffer_pointer() for each in data.addressable_shards}
-    for part, rows in zip(read.parts, (slice(4), slice(4, 8)), strict=True):
+    for part, rows in zip(read.shards, (slice(4), slice(4, 8)), strict=True):
         assert as_tensor(part.data[0]).data_ptr() in pointers
         assert (np.asarray(part.data[0]) == DATA[rows]).all()
         assert (np.asarray(part.labels[0]) == LABELS[rows]).all()

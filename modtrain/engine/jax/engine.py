@@ -59,7 +59,7 @@ class JaxEngine(NetworkEngine):
 
     def passes(self, executor: JaxExecutor) -> Passes:
         """Shared by the executors of one shape, and freed, executables and all, with the last."""
-        params, aux = executor.replica.params.places, executor.replica.aux.places
+        params, aux = executor.replica.params.slices, executor.replica.aux.slices
         wishes = (executor.plan.inputs, executor.grad_req, params, aux)
         on_cpu = executor.replica.device.type == "cpu"
         key = (self.flax.revision, on_cpu, *(tuple(each.items()) for each in wishes))

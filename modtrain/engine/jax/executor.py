@@ -79,12 +79,12 @@ class JaxExecutor(Executor):
         else:
             take(trained)
 
-    def rest(self) -> None:
+    def free_activations(self) -> None:
         self._trained = None
 
     def release(self) -> None:
         super().release()
-        self.rest()
+        self.free_activations()
 
     @property
     def outputs(self) -> list[Any]:

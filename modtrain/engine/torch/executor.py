@@ -69,7 +69,7 @@ class TorchExecutor(Executor):
         assert isinstance(self._latest, GraphedStep)
         return self._latest.side_graph(key, make)
 
-    def rest(self) -> None:
+    def free_activations(self) -> None:
         self._let_go()
         for policy in self._policies.values():
             policy.interrupt()
@@ -78,12 +78,12 @@ class TorchExecutor(Executor):
         super().release()
         self._let_go()
 
-    def progress(self) -> Any:
+    def state_dict(self) -> Any:
         # A faster form may round differently, so a resumed run has to take it at the same step.
         return [policy.progress() for policy in self._policies.values()]
 
-    def resume(self, progress: Any) -> None:
-        for policy, own in zip(self._policies.values(), progress, strict=True):
+    def load_state_dict(self, state: Any) -> None:
+        for policy, own in zip(self._policies.values(), state, strict=True):
             policy.resume(*own)
 
     def _forward(self, is_train: bool) -> None:

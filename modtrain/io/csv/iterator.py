@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..._files import StrPath
+from ..._validation import whole_number
+from ...batch.data_batch import DataDesc
 from ...errors import FormatError, ModtrainWarning, UnsupportedError
-from ..arguments import whole_number
-from ..batch import DataDesc
 from ..single_input import HostBatch, SingleInputIter, output_type
 from .dialect import Settings
 from .table import Table

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...batch.normalise import InputSpec, read_batch
 from ...errors import ShapeError
 from ...ndarray.interop import as_tensor
-from ..normalise import Inputs, read_batch
 
 
 class Spec(NamedTuple):
@@ -34,7 +34,7 @@ class Columns:
     `place` names the sample or the batch in errors.
     """
 
-    def __init__(self, inputs: Inputs, capacity: int, allocate: Allocate) -> None:
+    def __init__(self, inputs: InputSpec, capacity: int, allocate: Allocate) -> None:
         self._inputs = inputs
         self._names = inputs.data + inputs.labels
         self._capacity = capacity
@@ -70,7 +70,7 @@ class Columns:
     def _fields(self, given: Any, place: str) -> Sequence[Any]:
         if isinstance(given, Mapping):
             try:
-                [part] = read_batch(given, self._inputs).parts
+                [part] = read_batch(given, self._inputs).shards
             except ShapeError:
                 raise ShapeError(
                     f"{place} has the keys {list(given)}, but the iterator's inputs are "

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..arguments import part_of, whole_number
-from ..source import known_length
+from ..._validation import part_of, whole_number
+from ..adapters.base import known_length
 from .columns import Columns
 from .info import BatchInfo
 from .iterator import MakerIter, Names, chosen_seed, named

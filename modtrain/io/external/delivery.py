@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from ..._cuda import to_device
+from ...batch.data_batch import DataBatch, DataDesc
+from ...batch.normalise import InputSpec
+from ...batch.split import split_rows
 from ...context import Context, as_context, cpu, torch_device
 from ...ndarray import NDArray
-from ..batch import DataBatch, DataDesc
-from ..normalise import Inputs
-from ..shards import split_rows
 
 
 class Delivery:
     """Makes one `DataBatch` for one context, and a list of them for a list."""
 
-    def __init__(self, context: Any, inputs: Inputs) -> None:
+    def __init__(self, context: Any, inputs: InputSpec) -> None:
         self._gives_lists = isinstance(context, (list, tuple))
         contexts = context if self._gives_lists else [cpu() if context is None else context]
         if not contexts:

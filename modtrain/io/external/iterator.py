@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arguments import whole_number
-from ..batch import DataDesc
+from ..._validation import whole_number
+from ...batch.data_batch import DataDesc
+from ...batch.normalise import InputSpec
 from ..iterator import WholeBatchIter
-from ..normalise import Inputs
 from ..walks import Place
 from .columns import allocate_private
 from .delivery import Delivery
@@ -211,7 +211,7 @@ class ExternalSourceIter(MakerIter):
         super().__init__(maker, chosen_seed(seed), num_workers, prefetch, start_method, context)
 
 
-def named(data_names: Names, label_names: Names) -> Inputs:
+def named(data_names: Names, label_names: Names) -> InputSpec:
     """The inputs of these names, of which there may be one, several or, for labels, None."""
     data, labels = (
         (names,) if isinstance(names, str) else tuple(names or ())
@@ -222,7 +222,7 @@ def named(data_names: Names, label_names: Names) -> Inputs:
             "data_names needs at least one name, and all names must differ, but they are "
             f"{list(data)} and {list(labels)}"
         )
-    return Inputs(data, labels)
+    return InputSpec(data, labels)
 
 
 def chosen_seed(seed: int | None) -> int:

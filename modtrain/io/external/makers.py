@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..normalise import Inputs
+from ...batch.normalise import InputSpec
 from .columns import Allocate, Columns
 from .info import BatchInfo, SampleInfo
 
@@ -25,7 +25,7 @@ class Maker:
     """Makes any batch of any epoch, in any order."""
 
     source: Callable[[Any], Any]
-    inputs: Inputs
+    inputs: InputSpec
     batch_size: int
 
     def make(self, info: BatchInfo, allocate: Allocate) -> Made:

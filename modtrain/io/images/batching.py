@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...batch.split import split_rows
 from ...errors import LabelError
 from ..prefetch import Step
-from ..shards import split_rows
 from ..single_input import batch_at
 from .augment import Augmenter
 from .normaliser import Normaliser

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from ... import _cuda
+from ...batch.data_batch import DataBatch, DataDesc
+from ...batch.split import split_rows
 from ...context import Context, torch_device
 from ...ndarray import NDArray
-from ..batch import DataBatch, DataDesc
-from ..shards import split_rows
 from .batching import Buffers, Staged
 from .normaliser import Normaliser
 from .recycling import Recycler

@@ -9,9 +9,9 @@ from random import Random
 
 import numpy as np
 
+from ..._validation import whole_number
 from ...errors import ShapeError
 from ...recordio.headers import MAX_PIXELS
-from ..arguments import whole_number
 from .options import check_range, not_negative
 from .plan import AREA, CUBIC, LANCZOS, LINEAR, NEAREST, Crop, Pad, Resize, Size, Step, Warp
 

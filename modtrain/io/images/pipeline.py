@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._validation import part_of, whole_number
+from ...batch.data_batch import DataBatch, DataDesc
 from ...context import as_context, cpu
 from ...errors import CallOrderError
-from ..arguments import part_of, whole_number
-from ..batch import DataBatch, DataDesc
 from ..iterator import DataIter
 from ..prefetch import Prefetcher
 from ..single_input import output_type

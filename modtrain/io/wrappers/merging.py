@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...batch.data_batch import DataBatch, DataDesc
+from ...batch.normalise import Batch, InputSpec, Shard, as_descs, read_batch
 from ...errors import ShapeError
-from ..batch import DataBatch, DataDesc
-from ..normalise import Batch, Inputs, Part, as_descs, read_batch
 
 Renames = Mapping[str, str]
 
@@ -34,10 +34,10 @@ class Member(NamedTuple):
             for role in ("provide_data", "provide_label")
         )
         if data:
-            return read_batch(given, Inputs.described_by(data, labels))
+            return read_batch(given, InputSpec.described_by(data, labels))
         first = _first_shard(given)
         count = len(first.data) if isinstance(getattr(first, "data", None), (list, tuple)) else 1
-        return read_batch(given, Inputs(tuple(f"data{i}" for i in range(count)), ()))
+        return read_batch(given, InputSpec(tuple(f"data{i}" for i in range(count)), ()))
 
 
 def merge(members: Sequence[Member], batches: Sequence[Any]) -> Any:
@@ -50,7 +50,7 @@ def merge(members: Sequence[Member], batches: Sequence[Any]) -> Any:
         join: Any = _join_dicts
     else:
         read = [member.read(batch) for member, batch in zip(members, batches, strict=True)]
-        is_list, shards = [batch.pre_sliced for batch in read], [batch.parts for batch in read]
+        is_list, shards = [batch.pre_sliced for batch in read], [batch.shards for batch in read]
         join = _join_parts
     if len(set(zip(is_list, map(len, shards), strict=True))) > 1:
         kinds = [
@@ -84,7 +84,7 @@ def _join_dicts(members: Sequence[Member], dicts: Sequence[Mapping[str, Any]]) -
     return joined
 
 
-def _join_parts(members: Sequence[Member], parts: Sequence[Part]) -> DataBatch:
+def _join_parts(members: Sequence[Member], parts: Sequence[Shard]) -> DataBatch:
     if len({part.pad for part in parts}) > 1:
         raise ShapeError(
             f"PrefetchingIter's iterators give batches with pads of {[p.pad for p in parts]}, so "
@@ -102,7 +102,7 @@ def _join_parts(members: Sequence[Member], parts: Sequence[Part]) -> DataBatch:
 
 
 def _described(
-    members: Sequence[Member], parts: Sequence[Part], role: str
+    members: Sequence[Member], parts: Sequence[Shard], role: str
 ) -> list[DataDesc] | None:
     """The names of the joined arrays, each with the shape that it has in this batch."""
     descs = []

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from ..._validation import whole_number
+from ...batch.data_batch import DataBatch, DataDesc
 from ...errors import ShapeError
-from ..arguments import whole_number
-from ..batch import DataBatch, DataDesc
+from ..adapters.base import known_length
+from ..adapters.epoch_iterator import as_walk
 from ..iterator import WholeBatchIter
-from ..passes import as_walk
-from ..source import known_length
 from ..walks import Place
 from .merging import Member, Renames, merge
 from .read_ahead import ReadAhead

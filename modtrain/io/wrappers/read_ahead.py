@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..source import NoBatches, Source
+from ...batch.clone import clone_batch
+from ..adapters.base import NoBatches, Source
 from ..walks import Place, Walk, is_same
-from .snapshot import snapshot
 
 # A source that is blocked for good, on a queue or a socket, must not hold up the program's exit.
 _PATIENCE_SECONDS = 5
@@ -159,7 +159,7 @@ def _read(
         while permits.get() and not stopping.is_set():
             if (batch := next(walk, None)) is None:
                 break
-            ready.put(_Read(snapshot(batch, pinning.gpu), walk.place()))
+            ready.put(_Read(clone_batch(batch, pinning.gpu), walk.place()))
     except BaseException as error:
         ready.put(_End(error))
     else:

@@ -1,4 +1,4 @@
-"""Epochs of a chosen length."""
+"""EpochIterator of a chosen length."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..arguments import whole_number
+from ..._validation import whole_number
+from ..adapters.base import known_length
+from ..adapters.epoch_iterator import as_walk
 from ..iterator import WholeBatchIter
-from ..passes import as_walk
 from ..pinning import pin_batches
-from ..source import known_length
 from ..walks import Place
 
 _PASSED_ON = ("provide_data", "provide_label", "default_bucket_key")

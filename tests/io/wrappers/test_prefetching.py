@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import modtrain as mx
+from modtrain.batch.normalise import InputSpec, read_batch
 from modtrain.errors import ShapeError
 from modtrain.io import DataBatch, NDArrayIter, PrefetchingIter
-from modtrain.io.normalise import Inputs, read_batch
-from modtrain.io.passes import one_pass
+from modtrain.io.adapters.epoch_iterator import one_epoch
 from modtrain.ndarray.interop import as_tensor
 from tests.io.external.callbacks import labels, read
 from tests.models import cpus
@@ -87,7 +87,7 @@ def test_batches_keep_their_kind_and_survive_a_source_that_reuses_them(request, 
             yield given
 
     batches = list(PrefetchingIter(source()))
-    arrays = [read_batch(batch, Inputs(("data",), ())).parts[0].data[0] for batch in batches]
+    arrays = [read_batch(batch, InputSpec(("data",), ())).shards[0].data[0] for batch in batches]
     assert [as_tensor(array).item() for array in arrays] == [0, 1, 2]
     assert (type(batches[0]), type(arrays[0])) == (type(given), type(buffer))
 
@@ -163,7 +163,7 @@ def test_an_error_arrives_in_its_turn_with_its_traceback_and_stays_until_reset()
 
 def test_limited_passes_lose_nothing_of_a_generator():
     data = PrefetchingIter(itertools.count(), prefetch=3)
-    assert [list(one_pass(data, reset=True, limit=2)) for _ in range(2)] == [[0, 1], [2, 3]]
+    assert [list(one_epoch(data, reset=True, limit=2)) for _ in range(2)] == [[0, 1], [2, 3]]
 
 
 def test_a_subclass_is_reset_before_a_pass():
@@ -174,7 +174,7 @@ def test_a_subclass_is_reset_before_a_pass():
             self.resets += 1
             super().reset()
 
-    one_pass(data := Counting(range(3)), reset=True)
+    one_epoch(data := Counting(range(3)), reset=True)
     assert data.resets == 1
 
 

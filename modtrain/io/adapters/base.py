@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from . import samplers
+from .. import samplers
 
 
 class NoBatches(ValueError):

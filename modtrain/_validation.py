@@ -1,4 +1,4 @@
-"""Checks on the arguments that several iterators share."""
+"""Checks on the arguments that several layers share."""
 
 import operator
 from typing import Any

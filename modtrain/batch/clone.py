@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import _cuda
-from ..._optional import is_mxnet
-from ...ndarray import NDArray
-from ...ndarray.interop import as_tensor
-from ..normalise import is_array
+from .. import _cuda
+from .._optional import is_mxnet
+from ..ndarray import NDArray
+from ..ndarray.interop import as_tensor
+from .normalise import is_array
 
 
-def snapshot(value: Any, pins_for: torch.device | None = None) -> Any:
+def clone_batch(value: Any, pins_for: torch.device | None = None) -> Any:
     """`value` with all its arrays copied, each on its device and, if it can be, in its library.
 
     With a GPU as `pins_for`, the copies on the host go to memory from which that can read.
@@ -22,15 +22,15 @@ def snapshot(value: Any, pins_for: torch.device | None = None) -> Any:
     if is_array(value):
         return _copied(value, pins_for)
     if isinstance(value, Mapping):
-        return {key: snapshot(item, pins_for) for key, item in value.items()}
+        return {key: clone_batch(item, pins_for) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        items = [snapshot(item, pins_for) for item in value]
+        items = [clone_batch(item, pins_for) for item in value]
         return getattr(value, "_make", tuple if isinstance(value, tuple) else list)(items)
     if isinstance(getattr(value, "data", None), (list, tuple)):
         batch = copy.copy(value)
         for name, attribute in _attributes(value).items():
             if not name.startswith("provide_"):
-                setattr(batch, name, snapshot(attribute, pins_for))
+                setattr(batch, name, clone_batch(attribute, pins_for))
         return batch
     return value
 

@@ -12,17 +12,17 @@ from ..errors import ShapeError
 from ..ndarray.interop import as_tensor
 from ..symbol.outline import Shape
 from ..symbol.rows import with_rows
-from .normalise import Batch, Inputs
+from .normalise import Batch, InputSpec
 
 Tensors = dict[str, torch.Tensor]
-# Whether a batch is pre-sliced, and for each of its parts, the padding and the arrays' shapes.
+# Whether a batch is pre-sliced, and each shard's padding and shapes.
 Form = tuple[bool, list[tuple[int, list[Shape]]]]
 
 
 def unpack(batch: Batch) -> tuple[list[list[torch.Tensor]], Form]:
-    """The data and then the labels of each part, wherever they lie, and the form that they have."""
+    """The data and then the labels of each shard, wherever they lie, and the form that they have."""
     arrays, forms = [], []
-    for data, labels, pad, _ in batch.parts:
+    for data, labels, pad, _ in batch.shards:
         tensors = []
         shapes: list[Shape] = []
         for array in (*data, *labels):
@@ -40,19 +40,23 @@ class Sharding:
     """
 
     def __init__(
-        self, form: Form, inputs: Inputs, contexts: Sequence[Context], workload: tuple[float, ...]
+        self,
+        form: Form,
+        inputs: InputSpec,
+        contexts: Sequence[Context],
+        workload: tuple[float, ...],
     ) -> None:
         self.form, self.inputs, self._contexts = form, inputs, contexts
-        pre_sliced, parts = form
+        pre_sliced, shards = form
         if pre_sliced:
-            check_count("batches", len(parts), contexts)
+            check_count("batches", len(shards), contexts)
         places = [f" on {context}" for context in contexts] if pre_sliced else [""]
-        checked = [_checked(*part, inputs, at) for part, at in zip(parts, places, strict=True)]
+        checked = [_checked(*shard, inputs, at) for shard, at in zip(shards, places, strict=True)]
         self.shapes = [shapes for shapes, _ in checked]
         self.rows = [rows for _, rows in checked]
-        self.pads = [pad for pad, _ in parts]
-        self._names = [inputs.names(len(shapes)) for _, shapes in parts]
-        self._cuts = len(parts) < len(contexts)
+        self.pads = [pad for pad, _ in shards]
+        self._names = [inputs.names(len(shapes)) for _, shapes in shards]
+        self._cuts = len(shards) < len(contexts)
         if self._cuts:
             self._cut(workload)
         else:
@@ -62,8 +66,8 @@ class Sharding:
 
     def deal(self, arrays: Sequence[Sequence[torch.Tensor]]) -> list[Tensors]:
         """Each device's inputs by name. Nothing is copied, and a list is never gathered."""
-        parts = list(map(dict, map(zip, self._names, arrays)))
-        return self._slices(parts[0]) if self._cuts else parts
+        shards = list(map(dict, map(zip, self._names, arrays)))
+        return self._slices(shards[0]) if self._cuts else shards
 
     def deal_labels(self, labels: Any, pre_sliced: bool) -> list[Tensors]:
         """The same for the labels that were given to `update_metric`."""
@@ -122,7 +126,7 @@ def split_rows(rows: int, workload: tuple[float, ...]) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def shard_shapes(shapes: Mapping[str, Shape], inputs: Inputs, rows: int) -> dict[str, Shape]:
+def shard_shapes(shapes: Mapping[str, Shape], inputs: InputSpec, rows: int) -> dict[str, Shape]:
     """The shapes of these inputs on a device that has `rows` of their rows."""
     return {name: with_rows(shape, inputs.axis(name), rows) for name, shape in shapes.items()}
 
@@ -136,7 +140,7 @@ def check_count(things: str, count: int, contexts: Sequence[Context]) -> None:
         )
 
 
-def count_rows(shapes: Mapping[str, Sequence[int]], inputs: Inputs, place: str = "") -> int:
+def count_rows(shapes: Mapping[str, Sequence[int]], inputs: InputSpec, place: str = "") -> int:
     """The number of rows that all these inputs have."""
     first, rows = None, 1
     for name, shape in shapes.items():
@@ -159,9 +163,9 @@ def count_rows(shapes: Mapping[str, Sequence[int]], inputs: Inputs, place: str =
 
 
 def _checked(
-    pad: int, shapes: Sequence[Shape], inputs: Inputs, place: str
+    pad: int, shapes: Sequence[Shape], inputs: InputSpec, place: str
 ) -> tuple[dict[str, Shape], int]:
-    """One part's shapes by name, and its rows."""
+    """One shard's shapes by name, and its rows."""
     named = dict(zip(inputs.names(len(shapes)), map(tuple, shapes), strict=True))
     rows = count_rows(named, inputs, place)
     if not 0 <= pad <= rows:
@@ -169,7 +173,7 @@ def _checked(
     return named, rows
 
 
-def _named_labels(arrays: Any, rows: int, inputs: Inputs, context: Context | None) -> Tensors:
+def _named_labels(arrays: Any, rows: int, inputs: InputSpec, context: Context | None) -> Tensors:
     arrays = () if arrays is None else arrays
     if not isinstance(arrays, (list, tuple)) or (arrays and isinstance(arrays[0], (list, tuple))):
         raise TypeError(

@@ -23,35 +23,35 @@ _BUCKET = 25 * 2**18
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-class Workers:
+class ProcessGroup:
     """One process on its own. With more, all must call the same methods in the same order."""
 
     rank = 0
     size = 1
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every worker's `value`, by rank."""
         return [value]
 
-    def first(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         """The `value` of rank 0."""
         return value
 
-    def count(self, *numbers: int) -> Sequence[int]:
+    def all_reduce_counts(self, *numbers: int) -> Sequence[int]:
         """The sum of each number over the workers. It never waits for a GPU."""
         return numbers
 
-    def add(self, flat: torch.Tensor) -> None:
+    def all_reduce(self, flat: torch.Tensor) -> None:
         """Replace a flat buffer with its sum over the workers."""
 
     def broadcast(self, flat: torch.Tensor) -> None:
         """Replace a flat buffer with that of rank 0."""
 
 
-ALONE = Workers()
+SINGLE_PROCESS = ProcessGroup()
 
 
-class _Team(Workers):
+class _TorchProcessGroup(ProcessGroup):
     """Messages go through Gloo, and a GPU's buffers through NCCL where that works."""
 
     def __init__(self, timeout: float) -> None:
@@ -62,25 +62,25 @@ class _Team(Workers):
         self._gloo = dist.new_group(backend="gloo", timeout=self._timeout)
         self._by_device: dict[torch.device, Any] = {}
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         with self._together():
             dist.all_gather_object(values, value, self._gloo)
         return values
 
-    def first(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         box = [value]
         with self._together():
             dist.broadcast_object_list(box, 0, self._gloo)
         return box[0]
 
-    def count(self, *numbers: int) -> Sequence[int]:
+    def all_reduce_counts(self, *numbers: int) -> Sequence[int]:
         sums = torch.tensor(numbers, dtype=torch.int64)
         with self._together():
             dist.all_reduce(sums, group=self._gloo)
         return sums.tolist()
 
-    def add(self, flat: torch.Tensor) -> None:
+    def all_reduce(self, flat: torch.Tensor) -> None:
         group = self._group_for(flat.device)
         with self._together():
             under_way = [
@@ -96,7 +96,7 @@ class _Team(Workers):
 
     def _group_for(self, device: torch.device) -> Any:
         if device not in self._by_device:
-            on_gpus = self.count(device.type == "cuda")[0] == self.size
+            on_gpus = self.all_reduce_counts(device.type == "cuda")[0] == self.size
             self._by_device[device] = (self._try_nccl(device) if on_gpus else None) or self._gloo
         return self._by_device[device]
 
@@ -110,7 +110,7 @@ class _Team(Workers):
                 failure = "a trial sum came out wrong"
         except Exception as error:
             failure = str(error).strip() or type(error).__name__
-        if failure := max(self.gather(failure)):
+        if failure := max(self.all_gather_object(failure)):
             message = f"NCCL is not usable ({failure}); workers sum their gradients through Gloo"
             warnings.warn(message, ModtrainWarning, stacklevel=2)
             return None
@@ -127,20 +127,20 @@ class _Team(Workers):
             ) from error
 
 
-_team: Workers | None = None
+_group: ProcessGroup | None = None
 
 
-def join(timeout: float) -> Workers:
+def join(timeout: float) -> ProcessGroup:
     """The workers of this job. The first call waits for all of them."""
-    global _team
-    if _team is None:
-        _team = _Team(timeout)
-    return _team
+    global _group
+    if _group is None:
+        _group = _TorchProcessGroup(timeout)
+    return _group
 
 
-def joined() -> Workers:
+def current_group() -> ProcessGroup:
     """The workers that this process has joined, or else itself."""
-    return _team or ALONE
+    return _group or SINGLE_PROCESS
 
 
 def launch_rank() -> int:
@@ -149,9 +149,9 @@ def launch_rank() -> int:
     return dist.get_rank() if is_started else int(os.environ.get("RANK") or 0)
 
 
-def is_first() -> bool:
+def is_rank_zero() -> bool:
     """Whether this process writes the job's files."""
-    return joined().rank == 0
+    return current_group().rank == 0
 
 
 def _start(timeout: timedelta) -> None:

@@ -7,15 +7,15 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from .. import random
-from ..errors import ModtrainWarning
-from .foreign import foreign_source
-from .replay import ReplayWalk, lose_track
-from .source import Relay, Source, Stream
-from .walks import DirectWalk, Place, Walk, differences, knows_its_place, quietly
+from ... import random
+from ...errors import ModtrainWarning
+from ..foreign import foreign_source
+from ..replay import ReplayWalk, lose_track
+from ..walks import DirectWalk, Place, Walk, differences, knows_its_place, quietly
+from .base import Relay, Source, Stream
 
 
-def one_pass(source: Any, *, reset: bool, limit: int | None = None) -> Iterator[Any]:
+def one_epoch(source: Any, *, reset: bool, limit: int | None = None) -> Iterator[Any]:
     """The batches of one epoch, of which at most `limit` are fetched.
 
     With `reset`, the pass starts at the start of an epoch, and a source with no batches is an
@@ -36,7 +36,7 @@ def one_pass(source: Any, *, reset: bool, limit: int | None = None) -> Iterator[
     raise walked.no_batches()
 
 
-class Epochs:
+class EpochIterator:
     """A source of batches that gives one whole epoch each time it is iterated.
 
     As in MXNet, the source is reset after each epoch, not before the first. One that numbers
@@ -65,11 +65,11 @@ class Epochs:
         self._walk.rewind()
         self._walk.seek(epoch)
 
-    def length(self) -> int | None:
+    def num_batches(self) -> int | None:
         """The batches in a whole epoch, where that is known without reading."""
         return self._walk.source.length()
 
-    def place(self) -> Place:
+    def state_dict(self) -> Place:
         """Where the source stands after the batches that have been yielded, as a tree of values.
 
         Once an epoch's loop has ended, that is the start of the next.
@@ -90,10 +90,10 @@ class Epochs:
             return self._peek_past_the_end()
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.rest()
+        yield from self.remaining()
         self.advance()
 
-    def rest(self) -> Iterator[Any]:
+    def remaining(self) -> Iterator[Any]:
         """What is left of this epoch. The source stays at its end until `advance`."""
         if self._end_of_last is None:
             self._open()
@@ -123,7 +123,7 @@ class Epochs:
 
     def _peek_past_the_end(self) -> Any:
         """The first batch of the epoch after a resumed one, of which nothing is left."""
-        walk, end, state = self._walk, self.place(), random.get_state()
+        walk, end, state = self._walk, self.state_dict(), random.get_state()
         walk.next_epoch()
         self._open()
         batch = walk.peek()
@@ -136,13 +136,13 @@ class Epochs:
         return batch
 
 
-def mark(source: Any) -> Place | None:
+def source_state(source: Any) -> Place | None:
     """The place of a source that resumes exactly; None for any other."""
     walk = as_walk(source)
     return copy.deepcopy(walk.place()) if walk.is_exact else None
 
 
-def go_to(source: Any, mark: Place | None) -> bool:
+def load_source_state(source: Any, mark: Place | None) -> bool:
     """Move `source` to its `mark`, if it has one. Warns if that does not fit."""
     return mark is not None and _resume(as_walk(source), mark, "it starts over")
 

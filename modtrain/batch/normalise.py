@@ -18,7 +18,7 @@ from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
 from ..ndarray.sharded import is_sharded, pieces_along
 from ..symbol.rows import with_rows
-from .batch import DataBatch, DataDesc
+from .data_batch import DataBatch, DataDesc
 
 _DATA_KEYS = ("data", "image", "images")
 _LABEL_KEYS = ("label", "labels")
@@ -26,7 +26,7 @@ _PAD = attrgetter("pad")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputSpec:
     """The names of a module's inputs, in the order of a batch's arrays, and their batch axes."""
 
     data: tuple[str, ...]
@@ -36,9 +36,9 @@ class Inputs:
     @staticmethod
     def described_by(
         data: Sequence[DataDesc], labels: Sequence[DataDesc] | None, label_names: Sequence[str] = ()
-    ) -> Inputs:
+    ) -> InputSpec:
         """The inputs that these descriptions name; `label_names` stand in for absent `labels`."""
-        return Inputs(
+        return InputSpec(
             tuple(desc.name for desc in data),
             tuple(desc.name for desc in labels) if labels else tuple(label_names),
             {desc.name: DataDesc.get_batch_axis(desc.layout) for desc in (*data, *(labels or ()))},
@@ -78,7 +78,7 @@ def as_descs(shapes: Sequence[Any] | Mapping[str, Any] | None) -> list[DataDesc]
     return descs
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """A whole batch, or one device's element of a list. Its arrays are still the iterator's."""
 
     data: Sequence[Any]
@@ -88,40 +88,40 @@ class Part(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What an iterator gave as `source`: one part, or if `pre_sliced`, one for each device."""
+    """What an iterator gave as `source`: one shard, or if `pre_sliced`, one for each device."""
 
-    parts: Sequence[Part]
+    shards: Sequence[Shard]
     pre_sliced: bool
-    inputs: Inputs
+    inputs: InputSpec
     source: Any
 
     @property
     def labels(self) -> Any:
         """The labels as `update_metric` takes them."""
-        return [part.labels for part in self.parts] if self.pre_sliced else self.parts[0].labels
+        return [shard.labels for shard in self.shards] if self.pre_sliced else self.shards[0].labels
 
     def rows(self) -> list[int]:
-        """The number of rows of each part, padding included."""
-        return [self._rows_of(part) for part in self.parts]
+        """The number of rows of each shard, padding included."""
+        return [self._rows_of(shard) for shard in self.shards]
 
     def samples(self) -> int:
         """How many rows are more than padding."""
-        return sum(map(self._rows_of, self.parts)) - sum(map(_PAD, self.parts))
+        return sum(map(self._rows_of, self.shards)) - sum(map(_PAD, self.shards))
 
     @property
     def is_padded(self) -> bool:
-        return any(map(_PAD, self.parts))
+        return any(map(_PAD, self.shards))
 
     def described(self) -> Batch:
         """The batch under the layouts that it gives itself, for inputs that have none yet."""
-        source = self.parts[0].source
+        source = self.shards[0].source
         own = [as_descs(getattr(source, role, None)) for role in ("provide_data", "provide_label")]
-        axes = {**Inputs.described_by(own[0], own[1]).axes, **self.inputs.axes}
-        return self._replace(inputs=Inputs(self.inputs.data, self.inputs.labels, axes))
+        axes = {**InputSpec.described_by(own[0], own[1]).axes, **self.inputs.axes}
+        return self._replace(inputs=InputSpec(self.inputs.data, self.inputs.labels, axes))
 
     def describe(self, rows: int) -> tuple[list[DataDesc], list[DataDesc]]:
         """The data and the labels of a batch like this one, with `rows` rows in all."""
-        part = max(self.parts, key=self._rows_of)
+        shard = max(self.shards, key=self._rows_of)
 
         def desc(name: str, array: Any) -> DataDesc:
             axis, tensor = self.inputs.axis(name), as_tensor(array)
@@ -130,17 +130,17 @@ class Batch(NamedTuple):
             dtype = torch.empty(0, dtype=kind).numpy().dtype.type
             return DataDesc(name, with_rows(tensor.shape, axis, rows), dtype, layout)
 
-        label_names = self.inputs.label_names(len(part.labels))
+        label_names = self.inputs.label_names(len(shard.labels))
         return (
-            list(map(desc, self.inputs.data, part.data)),
-            list(map(desc, label_names, part.labels)),
+            list(map(desc, self.inputs.data, shard.data)),
+            list(map(desc, label_names, shard.labels)),
         )
 
     def without_padding(self) -> Batch:
         """The same kind of batch, less its filler rows."""
         if not self.is_padded:
             return self
-        return self._with_rows([self._rows_of(part) - part.pad for part in self.parts])
+        return self._with_rows([self._rows_of(shard) - shard.pad for shard in self.shards])
 
     def filled(self, shard_rows: Sequence[int]) -> Batch:
         """The batch padded with its own rows, where it is too short for shards of these sizes."""
@@ -151,38 +151,38 @@ class Batch(NamedTuple):
         return self if filled == rows else self._with_rows(filled)
 
     def _with_rows(self, rows: Sequence[int]) -> Batch:
-        sources = list(map(self._resized, self.parts, rows))
+        sources = list(map(self._resized, self.shards, rows))
         if not self.pre_sliced:
             return read_batch(sources[0], self.inputs)
         return read_batch(
             tuple(sources) if isinstance(self.source, tuple) else sources, self.inputs
         )
 
-    def _rows_of(self, part: Part) -> int:
+    def _rows_of(self, shard: Shard) -> int:
         for position, name in enumerate(self.inputs.data):
             if (axis := self.inputs.axis(name)) >= 0:
-                array = part.data[position]
+                array = shard.data[position]
                 shape = getattr(array, "shape", None)
                 shape = shape if isinstance(shape, tuple) else as_tensor(array).shape
                 rows = 0 if 0 in shape else shape[axis] if axis < len(shape) else 1
-                if not 0 <= part.pad <= rows:
-                    raise ShapeError(f"a batch of {rows} rows cannot have pad={part.pad}")
+                if not 0 <= shard.pad <= rows:
+                    raise ShapeError(f"a batch of {rows} rows cannot have pad={shard.pad}")
                 return rows
         return 1
 
-    def _resized(self, part: Part, rows: int) -> Any:
-        before = self._rows_of(part)
-        if rows == before and part.source is not self.source and _is_data_batch(part.source):
-            return part.source
+    def _resized(self, shard: Shard, rows: int) -> Any:
+        before = self._rows_of(shard)
+        if rows == before and shard.source is not self.source and _is_data_batch(shard.source):
+            return shard.source
 
         def resize(name: str, array: Any) -> Any:
             return _resize(array, name, self.inputs.axis(name), before, rows)
 
-        batch = _editable_copy(part.source)
-        batch.data = list(map(resize, self.inputs.data, part.data))
-        label_names = self.inputs.label_names(len(part.labels))
-        batch.label = list(map(resize, label_names, part.labels)) if part.labels else part.labels
-        batch.pad = max(0, rows - (before - part.pad))
+        batch = editable_copy(shard.source)
+        batch.data = list(map(resize, self.inputs.data, shard.data))
+        label_names = self.inputs.label_names(len(shard.labels))
+        batch.label = list(map(resize, label_names, shard.labels)) if shard.labels else shard.labels
+        batch.pad = max(0, rows - (before - shard.pad))
         if getattr(batch, "index", None) is not None and rows < before == len(batch.index):
             batch.index = batch.index[:rows]
         for role, names in (("provide_data", self.inputs.data), ("provide_label", label_names)):
@@ -190,18 +190,18 @@ class Batch(NamedTuple):
                 by_name = {desc.name: desc for desc in descs}
                 if by_name.keys() == set(names):
                     descs = [by_name[name] for name in names]
-                setattr(batch, role, [_desc_with_rows(desc, rows) for desc in descs])
+                setattr(batch, role, [desc_with_rows(desc, rows) for desc in descs])
         return batch
 
 
-def read_batch(source: Any, inputs: Inputs, *, labels_optional: bool = True) -> Batch:
+def read_batch(source: Any, inputs: InputSpec, *, labels_optional: bool = True) -> Batch:
     """Match the arrays of `source`, any kind of batch, to `inputs`."""
     if is_per_device(source):
         if not source:
             raise ShapeError("the batch is an empty list; expected one DataBatch for each device")
-        parts = [_read_part(part, inputs, labels_optional) for part in source]
-        return Batch(parts, True, inputs, source)
-    whole = _read_part(source, inputs, labels_optional)
+        shards = [_read_shard(shard, inputs, labels_optional) for shard in source]
+        return Batch(shards, True, inputs, source)
+    whole = _read_shard(source, inputs, labels_optional)
     is_foreign = whole.data and not isinstance(whole.data[0], NDArray)
     if is_foreign and is_sharded(whole.data[0]) and (pieces := _taken_apart(whole, inputs)):
         return Batch(pieces, True, inputs, source)
@@ -225,7 +225,7 @@ def _is_data_batch(value: Any) -> bool:
     return isinstance(getattr(value, "data", None), (list, tuple))
 
 
-def _read_part(source: Any, inputs: Inputs, labels_optional: bool) -> Part:
+def _read_shard(source: Any, inputs: InputSpec, labels_optional: bool) -> Shard:
     if _is_data_batch(source):
         data, labels = source.data, getattr(source, "label", None)
         if len(data) > 1:
@@ -234,27 +234,27 @@ def _read_part(source: Any, inputs: Inputs, labels_optional: bool) -> Part:
             labels = [labels]
         elif labels and len(labels) > 1:
             labels = _in_order(labels, getattr(source, "provide_label", None), inputs.labels)
-        part = Part(data, labels or [], int(getattr(source, "pad", None) or 0), source)
+        shard = Shard(data, labels or [], int(getattr(source, "pad", None) or 0), source)
     elif isinstance(source, Mapping):
-        part = _read_mapping(source, inputs, labels_optional)
+        shard = _read_mapping(source, inputs, labels_optional)
     elif isinstance(source, (list, tuple)) and all(map(is_array, source)):
-        part = Part(source[: len(inputs.data)], list(source[len(inputs.data) :]), 0, source)
+        shard = Shard(source[: len(inputs.data)], list(source[len(inputs.data) :]), 0, source)
     elif is_array(source):
-        part = Part([source], [], 0, source)
+        shard = Shard([source], [], 0, source)
     else:
         raise TypeError(
             "expected a batch (a DataBatch, a dict of arrays, a list of either with one for each "
             f"device, or a sequence of arrays), but got {_summary(source)}"
         )
-    if len(part.data) != len(inputs.data):
+    if len(shard.data) != len(inputs.data):
         raise ShapeError(
-            f"expected the data {list(inputs.data)}, but the batch has {len(part.data)} array(s)"
+            f"expected the data {list(inputs.data)}, but the batch has {len(shard.data)} array(s)"
         )
-    return part
+    return shard
 
 
-def _taken_apart(whole: Part, inputs: Inputs) -> list[Part]:
-    """A part for each device, if JAX has sharded the first input along its batch axis."""
+def _taken_apart(whole: Shard, inputs: InputSpec) -> list[Shard]:
+    """A shard for each device, if JAX has sharded the first input along its batch axis."""
     names = inputs.names(len(whole.data) + len(whole.labels))
     if not (first := pieces_along(whole.data[0], inputs.axis(names[0]))):
         return []
@@ -265,13 +265,13 @@ def _taken_apart(whole: Part, inputs: Inputs) -> list[Part]:
             return pieces
         return as_tensor(array).tensor_split(count, axis) if axis >= 0 else [array] * count
 
-    parts, data = [], len(whole.data)
+    shards, data = [], len(whole.data)
     for device, arrays in enumerate(
         zip(*map(cut, names, (*whole.data, *whole.labels)), strict=True)
     ):
         pad = min(rows, max(0, whole.pad - (count - 1 - device) * rows))
-        parts.append(Part(arrays[:data], list(arrays[data:]), pad, whole.source))
-    return parts
+        shards.append(Shard(arrays[:data], list(arrays[data:]), pad, whole.source))
+    return shards
 
 
 def _in_order(arrays: Sequence[Any], descs: Any, names: tuple[str, ...]) -> Sequence[Any]:
@@ -283,7 +283,7 @@ def _in_order(arrays: Sequence[Any], descs: Any, names: tuple[str, ...]) -> Sequ
     return arrays
 
 
-def _read_mapping(source: Mapping[str, Any], inputs: Inputs, labels_optional: bool) -> Part:
+def _read_mapping(source: Mapping[str, Any], inputs: InputSpec, labels_optional: bool) -> Shard:
     lone = len(inputs.data) == 1 and len(inputs.labels) <= 1
 
     def keys_for(names: Sequence[str], aliases: Sequence[str]) -> list[str]:
@@ -298,10 +298,10 @@ def _read_mapping(source: Mapping[str, Any], inputs: Inputs, labels_optional: bo
             f"the batch has the keys {list(source)}, but the module's inputs are "
             f"{[*inputs.data, *inputs.labels]}. Rename the keys, or set data_names and label_names."
         )
-    return Part([source[key] for key in data], [source[key] for key in labels], 0, source)
+    return Shard([source[key] for key in data], [source[key] for key in labels], 0, source)
 
 
-def _editable_copy(source: Any) -> Any:
+def editable_copy(source: Any) -> Any:
     """A batch to fill, with the class of `source` and whatever attributes the iterator added."""
     if _is_data_batch(source) and not isinstance(source, tuple):
         return copy.copy(source)
@@ -325,7 +325,7 @@ def _resize(array: Any, name: str, axis: int, before: int, rows: int) -> Any:
     return NDArray(tensor.index_select(axis, torch.arange(rows, device=tensor.device) % before))
 
 
-def _desc_with_rows(desc: DataDesc, rows: int) -> DataDesc:
+def desc_with_rows(desc: DataDesc, rows: int) -> DataDesc:
     shape = with_rows(desc.shape, DataDesc.get_batch_axis(desc.layout), rows)
     return DataDesc(desc.name, shape, desc.dtype, desc.layout)
 
