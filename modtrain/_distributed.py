@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,6 +17,9 @@ from . import _cuda
 from .errors import ModtrainWarning, WorkerError
 
 T = TypeVar("T")
+
+Wait = Callable[[], None]
+"""Call it before the result of a collective is used. On a GPU it orders streams, not the host."""
 
 # In float32 elements, 25 MB: enough to fill a link, and several buckets travel at once.
 _BUCKET = 25 * 2**18
@@ -41,8 +44,9 @@ class ProcessGroup:
         """The sum of each number over the workers. It never waits for a GPU."""
         return numbers
 
-    def all_reduce(self, flat: torch.Tensor) -> None:
-        """Replace a flat buffer with its sum over the workers."""
+    def all_reduce(self, flat: torch.Tensor) -> Wait:
+        """Start to replace a flat buffer with its sum over the workers."""
+        return lambda: None
 
     def broadcast(self, flat: torch.Tensor) -> None:
         """Replace a flat buffer with that of rank 0."""
@@ -64,34 +68,37 @@ class _TorchProcessGroup(ProcessGroup):
 
     def all_gather_object(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        with self._together():
+        with self._naming_lost_workers():
             dist.all_gather_object(values, value, self._gloo)
         return values
 
     def broadcast_object(self, value: T) -> T:
         box = [value]
-        with self._together():
+        with self._naming_lost_workers():
             dist.broadcast_object_list(box, 0, self._gloo)
         return box[0]
 
     def all_reduce_counts(self, *numbers: int) -> Sequence[int]:
         sums = torch.tensor(numbers, dtype=torch.int64)
-        with self._together():
+        with self._naming_lost_workers():
             dist.all_reduce(sums, group=self._gloo)
         return sums.tolist()
 
-    def all_reduce(self, flat: torch.Tensor) -> None:
+    def all_reduce(self, flat: torch.Tensor) -> Wait:
         group = self._group_for(flat.device)
-        with self._together():
-            under_way = [
-                dist.all_reduce(b, group=group, async_op=True) for b in flat.split(_BUCKET)
-            ]
-            for work in under_way:
-                work.wait()
+        with self._naming_lost_workers():
+            works = [dist.all_reduce(b, group=group, async_op=True) for b in flat.split(_BUCKET)]
+
+        def wait() -> None:
+            with self._naming_lost_workers():
+                for work in works:
+                    work.wait()
+
+        return wait
 
     def broadcast(self, flat: torch.Tensor) -> None:
         group = self._group_for(flat.device)
-        with self._together():
+        with self._naming_lost_workers():
             dist.broadcast(flat, 0, group)
 
     def _group_for(self, device: torch.device) -> Any:
@@ -117,7 +124,7 @@ class _TorchProcessGroup(ProcessGroup):
         return group
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
+    def _naming_lost_workers(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Checks on the arguments that several layers share."""
+"""Reading and checking the arguments that several layers share."""
 
 import operator
 from typing import Any
@@ -22,3 +22,13 @@ def part_of(count: int, num_parts: int, part_index: int) -> slice:
     if part_index >= num_parts:
         raise ValueError(f"part_index must be below num_parts ({num_parts}), but is {part_index}")
     return slice(count * part_index // num_parts, count * (part_index + 1) // num_parts)
+
+
+def given(**keywords: Any) -> dict[str, Any]:
+    """Those that are not None."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def as_list(value: Any) -> list[Any]:
+    """One item, a list or tuple of them, or None, as a list."""
+    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ._validation import as_list as _as_list  # noqa: F401
 from .errors import ModtrainError
-from .module.arguments import as_list as _as_list  # noqa: F401
 
 __all__ = ["MXNetError", "integer_types", "mx_real_t", "numeric_types", "string_types"]
 

@@ -9,8 +9,8 @@ from .batch.clone import clone_batch
 from .batch.normalise import as_descs
 from .batch.split import split_rows
 from .errors import CallOrderError
+from .model.module_factory import module_for
 from .module import DataParallelExecutorGroup, Module
-from .module.legacy import module_for
 
 __all__ = ["DataParallelExecutorManager"]
 
@@ -51,7 +51,7 @@ class DataParallelExecutorManager:
         )
         module.bind(data, labels or None)
         module.set_params({}, {}, allow_missing=True)
-        self.execgrp: DataParallelExecutorGroup = module._parts()[0]._exec_group
+        self.execgrp = self.curr_execgrp
         self.slices = self.execgrp.slices
         self._batch: Any = None
 

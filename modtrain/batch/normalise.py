@@ -1,6 +1,7 @@
 """Reading whatever an iterator gave as one kind of batch.
 
-This is the only code that asks whether a batch is a list, a dict or a `DataBatch`.
+Only this code looks at whether a batch is a list, a dict or a `DataBatch`. All other is given a
+`Batch`, whose `pre_sliced` tells whether the iterator has split it.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..errors import ShapeError
@@ -213,6 +215,20 @@ def is_per_device(source: Any) -> bool:
     if not isinstance(source, (list, tuple)) or _is_data_batch(source):
         return False
     return not source or _is_data_batch(source[0]) or isinstance(source[0], Mapping)
+
+
+def bucket_keys(source: Any) -> list[Any]:
+    """Those that a batch names, with None for a shard that names none."""
+    if is_per_device(source):
+        return [key for element in source for key in bucket_keys(element)]
+    if isinstance(source, Mapping):
+        key = source.get("bucket_key")
+    else:
+        key = getattr(source, "bucket_key", None)
+    if is_array(key) and not isinstance(key, np.generic):
+        # A pipeline gives the key as one more output, with a value for each row.
+        return as_tensor(key).unique().long().tolist()
+    return [key]
 
 
 def is_array(value: Any) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from ..parallel.update import Gradients
 
 Record = dict[str, Any]
 """`epoch`, `step`, `learning_rate`, and each metric's value as `train-NAME` or `val-NAME`."""
@@ -50,16 +50,6 @@ class Run:
     def stop(self) -> None:
         """End `fit` after this step, on all workers."""
         self.is_stopping = True
-
-
-class Gradients(NamedTuple):
-    """What an update is about to apply: `rescale` times these flat arrays, before any clipping."""
-
-    names: Sequence[str]
-    arrays: Sequence[torch.Tensor]
-    rescale: float
-    is_excused: torch.Tensor | None
-    """With loss scaling, whether they overflowed and a lower scale may cure that."""
 
 
 class Callback:
@@ -114,12 +104,12 @@ def sort_callbacks(given: Sequence[Any]) -> tuple[list[Callback], list[Any]]:
     return callbacks, [each for each in given if not isinstance(each, Callback)]
 
 
-def callback_states(callbacks: Sequence[Callback]) -> dict[str, Any]:
+def callbacks_state_dict(callbacks: Sequence[Callback]) -> dict[str, Any]:
     """Each callback's state, under a key that survives adding or removing one of another class."""
     return {key: callback.state_dict() for key, callback in _keyed(callbacks).items()}
 
 
-def restore_callbacks(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
+def load_callbacks_state_dict(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
     for key, callback in _keyed(callbacks).items():
         if key in states:
             callback.load_state_dict(states[key])

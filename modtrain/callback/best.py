@@ -59,10 +59,10 @@ class Best:
         self.value = value
         return True
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"key": self.key, "value": self.value}
 
-    def restore(self, state: dict[str, Any]) -> bool:
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Take up `state`, unless it is about another metric."""
         if is_ours := state["key"] == self.key:
             self.value = state["value"]

@@ -61,11 +61,11 @@ class Checkpoint(Callback):
         self._finish_writing()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._best.state() if self._best else {}
+        return self._best.state_dict() if self._best else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._best and state:
-            self._best.restore(state)
+            self._best.load_state_dict(state)
 
     def _open(self) -> tuple[Path, Any] | None:
         """Ready the folder, and return the checkpoint to resume from. For rank 0 alone."""

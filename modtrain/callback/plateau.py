@@ -27,10 +27,10 @@ class _Patience(Callback):
                 self._lose_patience(run)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best.state(), "waited": self._waited}
+        return {"best": self._best.state_dict(), "waited": self._waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._best.restore(state["best"]):
+        if self._best.load_state_dict(state["best"]):
             self._waited = state["waited"]
 
     def _lose_patience(self, run: Run) -> None:

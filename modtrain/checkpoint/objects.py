@@ -48,7 +48,7 @@ def schedules(schedule: Any) -> Iterator[Any]:
                     yield from schedules(inner)
 
 
-def metric_state(metric: Any) -> list[dict[str, Any]]:
+def metric_state_dict(metric: Any) -> list[dict[str, Any]]:
     """What `metric` has counted so far."""
     return [
         {
@@ -60,8 +60,8 @@ def metric_state(metric: Any) -> list[dict[str, Any]]:
     ]
 
 
-def restore_metric(metric: Any, saved: list[dict[str, Any]]) -> None:
-    """Go on counting from `metric_state`. A metric that was not there then starts at zero."""
+def load_metric_state_dict(metric: Any, saved: list[dict[str, Any]]) -> None:
+    """Go on counting from `metric_state_dict`. A metric that was not there then starts at zero."""
     unused = list(saved)
     for member in _metrics(metric):
         kinds = [state["kind"] for state in unused]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from .._validation import given
+from ..batch.concat import ConcatenatedBatch
 from ..batch.normalise import Batch, is_array
 from ..io import NDArrayIter
 from ..module import BaseModule
-from ..module.arguments import given
-from ..module.joining import Joined
 
 Pieces = list[tuple[np.ndarray, int]]
 """One batch's arrays, each with its batch axis."""
@@ -57,12 +57,12 @@ def predictions(module: BaseModule, batches: Iterable[Any], with_inputs: bool) -
 
 def _samples(batch: Batch) -> list[Pieces]:
     """The data and the labels, without padding."""
-    joined, inputs = Joined(batch), batch.inputs
-    labels = joined.labels(batch.labels, batch.pre_sliced)
-    sides = (joined.data(batch), inputs.data), (labels, inputs.label_names(len(labels)))
+    whole, inputs = ConcatenatedBatch(batch), batch.inputs
+    labels = whole.labels(batch.labels, batch.pre_sliced)
+    sides = (whole.data(batch), inputs.data), (labels, inputs.label_names(len(labels)))
     return [
         [
-            (joined.real_rows(array, axis).asnumpy(), axis)
+            (whole.real_rows(array, axis).asnumpy(), axis)
             for array, axis in zip(arrays, map(inputs.axis, names), strict=True)
         ]
         for arrays, names in sides

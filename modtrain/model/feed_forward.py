@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from .._files import StrPath
+from .._validation import as_list
 from ..batch.normalise import is_array
 from ..callback import BatchEndParam
 from ..checkpoint import load_checkpoint, save_checkpoint
@@ -16,11 +17,9 @@ from ..errors import CallOrderError
 from ..io import ResizeIter
 from ..io.adapters.epoch_iterator import one_epoch
 from ..metric.shards import as_metric
-from ..module import parameters
-from ..module.arguments import as_list
-from ..module.assigning import DEFAULT_INITIALIZER
-from ..module.legacy import input_names, module_for
+from ..module.params import DEFAULT_INITIALIZER, check_known
 from . import arrays
+from .module_factory import input_names, module_for
 
 _FIT_ARGUMENTS = (
     "eval_data",
@@ -213,7 +212,7 @@ class FeedForward:
             self._predictor = wanted, module
         module = self._predictor[1]
         if not self.allow_extra_params:
-            parameters.check_known(args, self.symbol.list_arguments(), "parameter")
+            check_known(args, self.symbol.list_arguments(), "parameter")
         module.set_params(args, aux)
         return module, chain([first], batches)
 

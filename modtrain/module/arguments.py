@@ -1,12 +1,17 @@
 """Checking the arguments that modules and executor groups share."""
 
 import math
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from .._validation import whole_number
+import numpy as np
+
+from .._validation import as_list, whole_number
+from ..batch.data_batch import DataDesc
+from ..batch.normalise import as_descs
 from ..context import Context, as_context
-from ..errors import lacking
+from ..errors import ModtrainWarning, ShapeError, lacking
 
 _UNSUPPORTED = {
     "group2ctxs": "placing parts of one graph on different devices",
@@ -28,16 +33,6 @@ def check_length(num_epoch: int | None, max_steps: int | None) -> None:
         whole_number("max_steps", max_steps, 0)
     elif num_epoch is None:
         raise ValueError("fit needs num_epoch, the epoch before which it stops, or max_steps")
-
-
-def given(**keywords: Any) -> dict[str, Any]:
-    """Those that are not None."""
-    return {name: value for name, value in keywords.items() if value is not None}
-
-
-def as_list(value: Any) -> list[Any]:
-    """One item, a list or tuple of them, or None, as a list."""
-    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def as_names(names: Any) -> list[str]:
@@ -95,3 +90,70 @@ def grad_req(
     if invalid := set(wanted.values()) - {"write", "add", "null"}:
         raise ValueError(f"grad_req must be 'write', 'add' or 'null', but has {invalid.pop()!r}")
     return {n: req if n in trained or n in data else "null" for n, req in wanted.items()}
+
+
+class InputNames:
+    """`data`, `labels` and `states` as the user named them, and the remaining `params`.
+
+    A label need not be in the graph: it may serve metrics alone. And an argument whose name ends
+    in "label" is never a parameter, so that `label_names=None` works for prediction.
+    """
+
+    def __init__(
+        self, arg_names: Sequence[str], data: Any, labels: Any, states: Any = None
+    ) -> None:
+        self.data: list[str] = as_names(data)
+        self.labels: list[str] = as_names(labels)
+        if not self.data:
+            raise ValueError("data_names must name at least one input")
+        check_names(self.data, arg_names, "data_names")
+        self.states: list[str] = as_names(states)
+        check_names(self.states, arg_names, "state_names")
+        others = [name for name in arg_names if name not in self.data + self.states]
+        self._graph_labels = [n for n in others if n in self.labels or n.endswith("label")]
+        self.params = [name for name in others if name not in self._graph_labels]
+
+        unknown = [name for name in self.labels if name not in arg_names]
+        if unknown and set(self._graph_labels) - set(self.labels):
+            warnings.warn(
+                f"label_names lists {unknown}, but the symbol's labels are {self._graph_labels}",
+                ModtrainWarning,
+                stacklevel=3,
+            )
+
+    def match(
+        self, data_shapes: Any, label_shapes: Any, for_training: bool
+    ) -> tuple[list[DataDesc], list[DataDesc]]:
+        """The shapes as descriptions, once their names are known to be the module's."""
+        data, labels = as_descs(data_shapes), as_descs(label_shapes)
+        if sorted(desc.name for desc in data) != sorted(self.data):
+            raise ShapeError(
+                f"the data is named {[desc.name for desc in data]}, but the module's data_names "
+                f"are {self.data}"
+            )
+        given = [desc.name for desc in labels]
+        needed = [name for name in self._graph_labels if for_training or name in self.labels]
+        if labels and set(needed) - set(given):
+            raise ShapeError(
+                f"the labels are named {given}, but the symbol reads {needed}. Use those names in "
+                "the iterator and in the module's label_names."
+            )
+        for desc in data:
+            if desc.dtype in (np.float64, "float64"):
+                message = f"input '{desc.name}' is described as float64, but is read as float32"
+                warnings.warn(message, ModtrainWarning, stacklevel=3)
+        return data, labels
+
+
+def check_input_names(symbol: Any, names: Sequence[str], typename: str, throw: bool) -> None:
+    """Without `throw` the names are labels, which may serve metrics alone."""
+    if throw:
+        check_names(names, symbol.list_arguments(), f"{typename}_names")
+
+
+def parse_data_desc(
+    data_names: Sequence[str], label_names: Sequence[str], data_shapes: Any, label_shapes: Any
+) -> tuple[list[DataDesc], list[DataDesc] | None]:
+    """The shapes as descriptions, once the data is known to have those names."""
+    data, _ = InputNames(data_names, data_names, None).match(data_shapes, None, False)
+    return data, None if label_shapes is None else as_descs(label_shapes)

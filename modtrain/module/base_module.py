@@ -2,40 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from .._distributed import SINGLE_PROCESS, current_group
-from ..batch.normalise import Batch, is_array
-from ..callback import BatchEndParam, Run
+from .._distributed import SINGLE_PROCESS, ProcessGroup
+from .._files import StrPath
+from .._validation import as_list, given
+from ..batch.concat import concatenate_outputs
+from ..batch.data_batch import DataBatch, DataDesc
+from ..batch.normalise import Batch, InputSpec, as_descs, is_array, read_batch
+from ..batch.split import describe_source
+from ..callback import Run
 from ..callback.base import Record, sort_callbacks
-from ..io import DataBatch
+from ..checkpoint import read_params, write_params
+from ..errors import CallOrderError, ModtrainWarning
 from ..io.adapters.epoch_iterator import one_epoch
-from ..io.pinning import pinned_batches
 from ..kvstore import as_kvstore
 from ..metric.shards import as_metric
-from ..metric.sharing import SharedMetric
-from . import loop
-from .arguments import as_list, check_length, given, refuse
-from .assigning import DEFAULT_INITIALIZER
-from .feed import Feed
-from .lockstep import in_step, sharing_scores, unless_empty
-from .optimizer_choice import DEFAULT_KVSTORE, DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
-from .saving import Saving
-from .steps import Steps
-from .training import Hooks, Training
-from .validation import Validation
+from ..parallel.data_parallel import DataParallel
+from ..parallel.optimizer_config import DEFAULT_KVSTORE, DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
+from ..training.checkpointer import Checkpointer
+from ..training.data import TrainLoader, read_batches
+from ..training.evaluator import Evaluator, evaluate, record_keys
+from ..training.protocol import ModelPart
+from ..training.trainer import Hooks, Trainer
+from .arguments import check_length, refuse
+from .params import DEFAULT_INITIALIZER
 
 __all__ = ["BaseModule"]
 
 
-class BaseModule(Steps):
+class BaseModule:
     """Something that can be bound, given parameters, and run forward and backward.
 
-    A subclass provides the steps, from `bind` to `update_metric`. The loops call nothing else, so
-    an override is obeyed, and a hand-written loop over the same steps is as fast.
+    A subclass provides the steps, from `bind` to `update_metric`. The loops go through those, so
+    an override is obeyed.
     """
+
+    def __init__(self, logger: Any = logging) -> None:
+        self.logger = logger
+        self.binded = False
+        self.for_training = False
+        self.inputs_need_grad = False
+        self.params_initialized = False
+        self.optimizer_initialized = False
+        self._symbol: Any = None
 
     def fit(
         self,
@@ -91,27 +105,28 @@ class BaseModule(Steps):
         check_length(num_epoch, max_steps)
         if eval_every and eval_data is train_data and hasattr(train_data, "next"):
             raise ValueError("with eval_every, eval_data needs an iterator of its own")
-        workers = self._workers if kvstore is DEFAULT_KVSTORE else as_kvstore(kvstore)._workers
+        is_given = kvstore is not DEFAULT_KVSTORE
+        process_group = as_kvstore(kvstore)._process_group if is_given else self._process_group
         metric = scope["eval_metric"] = as_metric(eval_metric)
-        validation = Validation(
+        evaluator = Evaluator(
             eval_data,
             as_metric(eval_metric if validation_metric is None else validation_metric),
-            workers,
+            process_group,
             every=eval_every,
             batches=eval_batches,
             batch_end_callback=eval_batch_end_callback,
             end_callback=eval_end_callback,
         )
         run = Run(self, metric, begin_epoch, num_epoch=num_epoch, max_steps=max_steps)
-        run.rank, run.num_workers = workers.rank, workers.size
-        run.metric_keys = loop.record_keys(metric, validation.is_wanted and validation.metric)
+        run.rank, run.num_workers = process_group.rank, process_group.size
+        run.metric_keys = record_keys(metric, evaluator.is_wanted and evaluator.metric)
         callbacks, functions = sort_callbacks(as_list(callbacks))
         for callback in callbacks:
             callback.reset(run)
 
-        saving = Saving(run, workers, callbacks)
-        feed = Feed(train_data, run, workers, saving.saved_feeds())
-        self._bind_to_train(*feed.shapes(self._describe), force_rebind)
+        checkpointer = Checkpointer(run, process_group, callbacks)
+        loader = TrainLoader(train_data, run, process_group, checkpointer.saved_loaders())
+        self._bind_to_train(*loader.shapes(), force_rebind)
         if monitor is not None:
             self.install_monitor(monitor)
         if force_init or arg_params or aux_params or not self.params_initialized:
@@ -131,12 +146,12 @@ class BaseModule(Steps):
             self.init_optimizer(
                 kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params, **options
             )
-        elif is_tuned or options or workers is not self._workers:
+        elif is_tuned or options or process_group is not self._process_group:
             self._retune_optimizer(kvstore, optimizer, optimizer_params, **options)
 
         batch_end = as_list(batch_end_callback) + functions
         hooks = Hooks(callbacks, batch_end, as_list(epoch_end_callback), monitor, scope)
-        Training(run, workers, feed, validation, saving, hooks).train()
+        Trainer(run, process_group, loader, evaluator, checkpointer, hooks).train()
         return run.history
 
     def score(
@@ -156,39 +171,24 @@ class BaseModule(Steps):
 
         With `across_workers`, all workers call it, and it covers the data of all.
         """
+        scope = dict(locals())
         refuse(sparse_row_id_fn=sparse_row_id_fn)
         self._require("score", params=True)
-        # A callback's own call of `score` is local again.
-        with sharing_scores(False) as is_shared:
-            workers = (
-                current_group()
-                if across_workers
-                else self._workers
-                if is_shared
-                else SINGLE_PROCESS
-            )
-            eval_metric = as_metric(eval_metric)
-            eval_metric.reset()
-            shared = SharedMetric(eval_metric, workers)
-            nbatch = 0
-            source = unless_empty(
-                partial(one_epoch, eval_data, reset=reset, limit=num_batch), workers
-            )
-            unseen = eval_data if loop.are_built_in(as_list(batch_end_callback)) else None
-            batches = self._batches(source, labels_optional=False, take_over=unseen)
-            for batch, _ in in_step(batches, workers):
-                eval_batch = batch and batch.source
-                if batch is not None:
-                    self.forward(eval_batch, is_train=False)
-                    self.update_metric(shared.stand_in, batch.labels, **loop.label_arguments(batch))
-                shared.exchange()
-                for callback in as_list(batch_end_callback):
-                    callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))
-                nbatch += 1
-            shared.pool()
-            for callback in as_list(score_end_callback):
-                callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))
-        return eval_metric.get_name_value()
+        self._take_model_edits()
+        metric = scope["eval_metric"] = as_metric(eval_metric)
+        evaluate(
+            self,
+            eval_data,
+            metric,
+            limit=num_batch,
+            reset=reset,
+            epoch=epoch,
+            across_workers=across_workers,
+            batch_end=as_list(batch_end_callback),
+            end=as_list(score_end_callback),
+            scope=scope,
+        )
+        return metric.get_name_value()
 
     def iter_predict(
         self,
@@ -200,8 +200,11 @@ class BaseModule(Steps):
         """Yield (outputs, batch number, batch) for each batch. The outputs have no padding."""
         refuse(sparse_row_id_fn=sparse_row_id_fn)
         self._require("predict", params=True)
-        source = one_epoch(eval_data, reset=reset, limit=num_batch)
-        for nbatch, batch in enumerate(self._batches(source, labels_optional=True)):
+        self._take_model_edits()
+        fetch = partial(one_epoch, eval_data, reset=reset, limit=num_batch)
+        batches = read_batches(self, fetch, SINGLE_PROCESS, labels_optional=True)
+        for nbatch, (batch, _) in enumerate(batches):
+            assert batch is not None  # A lone process never waits for others.
             self.forward(batch.source, is_train=False)
             yield self._drop_padded_rows(self.get_outputs()), nbatch, batch.source
 
@@ -227,26 +230,226 @@ class BaseModule(Steps):
         if not merge_batches or not batches:
             return batches
         by_output = enumerate(zip(*batches, strict=True))
-        merged = [loop.concatenate(arrays, self._output_axis(i)) for i, arrays in by_output]
+        merged = [concatenate_outputs(arrays, self._output_axis(i)) for i, arrays in by_output]
         return merged[0] if len(merged) == 1 and not always_output_list else merged
 
-    def _batches(
-        self, items: Iterable[Any], *, labels_optional: bool, take_over: Any = None
-    ) -> Iterator[Batch]:
-        """The batches among `items` that hold any samples, as they are to run.
+    def forward_backward(self, data_batch: Any) -> None:
+        """A training pass: `forward`, then `backward`."""
+        self.forward(data_batch, is_train=True)
+        self.backward()
 
-        `take_over` is the iterator that they come from, if no callback of a script will see them.
+    def prepare(self, data_batch: Any, sparse_row_id_fn: Any = None) -> None:
+        """Called by the loops with each batch, before it runs."""
+        if sparse_row_id_fn is not None:
+            refuse(sparse_row_id_fn=sparse_row_id_fn)
+
+    def set_params(
+        self,
+        arg_params: Mapping[str, Any] | None,
+        aux_params: Mapping[str, Any] | None,
+        allow_missing: bool = False,
+        force_init: bool = True,
+        allow_extra: bool = False,
+    ) -> None:
+        """Assign parameters and auxiliary states."""
+        self.init_params(
+            initializer=None,
+            arg_params=arg_params,
+            aux_params=aux_params,
+            allow_missing=allow_missing,
+            force_init=force_init,
+            allow_extra=allow_extra,
+        )
+
+    def save_params(self, fname: StrPath) -> None:
+        """Write the parameters, atomically, to a file that MXNet reads."""
+        write_params(fname, *self.get_params())
+
+    def load_params(
+        self, fname: StrPath, *, averaged: bool = False, drop_last_layer: bool = False
+    ) -> None:
+        """Assign the parameters in a file from `save_params`, or in a checkpoint of either kind.
+
+        With `averaged`, it takes the average that a run with `ema` left in its checkpoint. With
+        `drop_last_layer`, the model's last layer is not taken from the file, and may differ.
         """
-        gpu = None if take_over is None else self._gpu_to_pin_for()
-        with pinned_batches(take_over, gpu) as are_ours:
-            try:
-                for item in items:
-                    batch = self._read(item, labels_optional=labels_optional)
-                    if batch.samples():
-                        batch = self._rows_to_run(batch)
-                        self.prepare(batch.source)
-                        if are_ours:
-                            self._take_over(batch.source)
-                        yield batch
-            finally:
-                self._take_over(None)
+        options = given(drop_last_layer=drop_last_layer or None)
+        self.set_params(*read_params(fname, averaged=averaged), **options)
+
+    @property
+    def symbol(self) -> Any:
+        return self._symbol
+
+    # What a subclass provides.
+
+    @property
+    def data_names(self) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def output_names(self) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def data_shapes(self) -> list[DataDesc]:
+        raise NotImplementedError
+
+    @property
+    def label_shapes(self) -> list[DataDesc] | None:
+        raise NotImplementedError
+
+    @property
+    def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        raise NotImplementedError
+
+    def bind(
+        self,
+        data_shapes: Sequence[Any],
+        label_shapes: Sequence[Any] | None = None,
+        for_training: bool = True,
+        inputs_need_grad: bool = False,
+        force_rebind: bool = False,
+        shared_module: Any = None,
+        grad_req: Any = "write",
+    ) -> None:
+        """Allocate for a global batch of these shapes."""
+        raise NotImplementedError
+
+    def get_params(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parameters and the auxiliary states, by name."""
+        raise NotImplementedError
+
+    def init_params(
+        self,
+        initializer: Any = DEFAULT_INITIALIZER,
+        arg_params: Mapping[str, Any] | None = None,
+        aux_params: Mapping[str, Any] | None = None,
+        allow_missing: bool = False,
+        force_init: bool = False,
+        allow_extra: bool = False,
+    ) -> None:
+        """Take values from `arg_params` and `aux_params`, and else from `initializer`."""
+        raise NotImplementedError
+
+    def init_optimizer(
+        self,
+        kvstore: Any = "local",
+        optimizer: Any = DEFAULT_OPTIMIZER,
+        optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
+        force_init: bool = False,
+    ) -> None:
+        """Start the optimizer that `update` steps."""
+        raise NotImplementedError
+
+    def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
+        """Run one batch, or a list with one for each device."""
+        raise NotImplementedError
+
+    def backward(self, out_grads: Any = None) -> None:
+        """Compute the gradients of the last forward pass."""
+        raise NotImplementedError
+
+    def update(self) -> None:
+        """All-reduce the gradients, and step the optimizer."""
+        raise NotImplementedError
+
+    def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
+        raise NotImplementedError
+
+    def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
+        raise NotImplementedError
+
+    def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
+        """Add the last outputs to a metric. With `pre_sliced`, `labels` has a list a device."""
+        raise NotImplementedError
+
+    def install_monitor(self, mon: Any) -> None:
+        raise NotImplementedError
+
+    # What the loops ask of a module that knows its graph. These answers suit one that does not.
+
+    def _inputs(self) -> InputSpec:
+        if self.binded:
+            return InputSpec.described_by(as_descs(self.data_shapes), as_descs(self.label_shapes))
+        return InputSpec(tuple(self.data_names), tuple(getattr(self, "label_names", ())))
+
+    def _describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
+        """The data and labels to bind for `source`, whose first batch is `first`."""
+        return describe_source(source, first, self._inputs())
+
+    def _read(self, source: Any, *, labels_optional: bool = True) -> Batch:
+        """Any kind of batch, matched to the inputs."""
+        return read_batch(source, self._inputs(), labels_optional=labels_optional)
+
+    def _bind_to_train(self, data: list[DataDesc], labels: list[DataDesc], force: bool) -> None:
+        if force or not self.binded:
+            self.bind(
+                data_shapes=data, label_shapes=labels or None, for_training=True, force_rebind=force
+            )
+
+    def _retune_optimizer(
+        self, kvstore: Any, optimizer: Any, settings: Any, **options: Any
+    ) -> None:
+        self.init_optimizer(kvstore, optimizer, settings, force_init=True, **options)
+
+    def _model_parts(self) -> list[ModelPart]:
+        """What holds the parameters and the optimizers, once both are there."""
+        return []
+
+    @property
+    def _process_group(self) -> ProcessGroup:
+        parts = self._model_parts() if self.optimizer_initialized else []
+        return parts[0].update.process_group if parts else SINGLE_PROCESS
+
+    def _sole_reader(self) -> DataParallel | None:
+        """What runs a loop's batches, if no override of a script's gets to see them."""
+        return None
+
+    def _fused_train_step(self, data_batch: Any) -> bool:
+        """`forward_backward` and `update` as one call, where nobody can tell. False if not done."""
+        return False
+
+    def _take_model_edits(self) -> None:
+        """Give the devices what a script has changed in a model that holds its own weights."""
+
+    def _publish_params(self) -> None:
+        """Give such a model the devices' weights."""
+
+    def _buckets_state_dict(self) -> Any:
+        """What a resumed run needs of a `BucketingModule`, beyond its model parts."""
+
+    def _load_buckets_state_dict(self, state: Any) -> None:
+        """Take up `_buckets_state_dict`."""
+
+    def _rows_to_run(self, batch: Batch) -> Batch:
+        """`batch` less its padding, where the model can run on fewer rows."""
+        return batch.without_padding()
+
+    def _drop_padded_rows(self, outputs: list[Any]) -> list[Any]:
+        """The last outputs, less the padding that had to run."""
+        return outputs
+
+    def _output_axis(self, output: int) -> int:
+        """The batch axis of the output at this position."""
+        return 0
+
+    def _may_assign(self, action: str, force: bool) -> bool:
+        if self.params_initialized and not force:
+            message = f"{action}() is ignored: parameters are already set, and force_init=False"
+            warnings.warn(message, ModtrainWarning, stacklevel=3)
+            return False
+        self._require(action)
+        return True
+
+    def _stays_bound(self, force_rebind: bool) -> bool:
+        if stays := self.binded and not force_rebind:
+            self.logger.warning("Already bound, ignoring bind()")
+        return stays
+
+    def _require(self, action: str, *, params: bool = False, optimizer: bool = False) -> None:
+        if not self.binded:
+            raise CallOrderError(f"call bind() before {action}()")
+        if params and not self.params_initialized:
+            raise CallOrderError(f"call init_params() or set_params() before {action}()")
+        if optimizer and not self.optimizer_initialized:
+            raise CallOrderError(f"call init_optimizer() before {action}()")

@@ -4,48 +4,56 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
-
-import torch
 
 from .. import kvstore as kvstores
 from .. import random
 from .._distributed import SINGLE_PROCESS
 from .._files import StrPath
-from ..batch.normalise import Batch, InputSpec
+from .._validation import as_list, given
+from ..batch.concat import array_like
+from ..batch.data_batch import DataDesc
+from ..batch.normalise import Batch, InputSpec, as_descs
 from ..checkpoint import archive, load_params, read_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..checkpoint.tree import freeze
 from ..context import cpu
+from ..engine.base import Engine
 from ..engine.losses import Loss
 from ..engine.network import NetworkEngine
 from ..engine.select import Compile, Precision, create_engine, create_network_engine, is_network
 from ..errors import CallOrderError, ModtrainWarning
-from ..io import DataDesc
 from ..ndarray.interop import as_tensor
+from ..parallel.data_parallel import DataParallel
+from ..parallel.optimizer_config import DEFAULT_KVSTORE, DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
+from ..parallel.update import ParameterUpdate, UpdateOptions, read_optimizer_state
 from ..symbol.summary import Summary
-from . import arguments, assigning, carried, loop, networks, optimizer_state, watching
-from .assigning import DEFAULT_INITIALIZER
-from .averaging import swapped_in
+from ..training.protocol import ModelPart, are_built_in
+from . import arguments, monitoring, params
+from .arguments import InputNames
 from .base_module import BaseModule
 from .executor_group import DataParallelExecutorGroup
-from .names import InputNames
-from .old_names import OldNames
-from .optimizer_choice import DEFAULT_KVSTORE, DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
-from .optimizing import Optimizing, Options
+from .params import DEFAULT_INITIALIZER
 
 __all__ = ["Module"]
 
 _HOST = cpu()
 _AS_IT_IS = nullcontext()
-# The calls that can afford a close look at whether the user has edited a network.
-_LOOKS = ("score", "predict", "get_params")
-_SEE_BATCHES = ("prepare", "forward_backward", "forward", "update_metric")
 
 
-class Module(OldNames, BaseModule):
+class _Derived:
+    """Unlike a property, it gives way when a subclass assigns the name."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        return self if module is None else self._read(module)
+
+
+class Module(BaseModule):
     """Trains `symbol` with one executor for each of the devices in `context`.
 
     `symbol` is ours, real MXNet's, or the path of a symbol file. For one of real MXNet's, results
@@ -89,10 +97,11 @@ class Module(OldNames, BaseModule):
             if state_names or (loss is None and (ignore_label is not None or label_smoothing)):
                 raise ValueError("state_names needs a symbol, and ignore_label a loss")
             objective = None if loss is None else Loss(loss, ignore_label, label_smoothing)
-            self._engine = create_network_engine(
+            network = create_network_engine(
                 symbol, objective, self._context, engine, compile, precision
             )
-            self._engine.name_inputs(arguments.as_list(data_names), arguments.as_list(label_names))
+            network.name_inputs(as_list(data_names), as_list(label_names))
+            self._engine: Engine = network
         elif loss is not None or ignore_label is not None or label_smoothing:
             raise ValueError(
                 "loss, ignore_label and label_smoothing are for PyTorch and Flax models. A symbol "
@@ -107,14 +116,14 @@ class Module(OldNames, BaseModule):
         self._network = self._engine if isinstance(self._engine, NetworkEngine) else None
         self._names = InputNames(self._engine.arg_names, data_names, label_names, state_names)
 
-        self._exec_group = None  # type: ignore[assignment]
-        self._optimizing = None  # type: ignore[assignment]
+        self._exec_group: DataParallelExecutorGroup = None  # type: ignore[assignment]
+        self._param_update: ParameterUpdate = None  # type: ignore[assignment]
         self._kvstore: kvstores.KVStore | None = None
-        self._unbound_params = [None, None]
+        self._unbound_params: list[Mapping[str, Any] | None] = [None, None]
         self._states_to_load: dict[str, Any] | None = None
         self._preload_opt_states: StrPath | None = None
-        self._watches: list[watching.Watch] = []
-        self._has_warned_of_padding = self._is_averaged = self._drops_last_layer = False
+        self._monitor_hooks: list[monitoring.MonitorHook] = []
+        self._has_warned_of_padding = self._drops_last_layer = False
 
     @staticmethod
     def load(
@@ -124,13 +133,13 @@ class Module(OldNames, BaseModule):
 
         With `load_optimizer_states`, its first optimizer goes on from `prefix-NNNN.states`.
         """
-        params = load_params(prefix, epoch)
+        saved = load_params(prefix, epoch)
         module = Module(f"{prefix}-symbol.json", **kwargs)
-        module._unbound_params = list(params)
+        module._unbound_params = list(saved)
         module.params_initialized = True
         if load_optimizer_states:
             path = states_path(prefix, epoch)
-            module._states_to_load = optimizer_state.read(path, module._param_names)
+            module._states_to_load = read_optimizer_state(path, module._param_names)
         return module
 
     def save_checkpoint(
@@ -144,23 +153,23 @@ class Module(OldNames, BaseModule):
 
         With `save_optimizer_states`, `prefix-NNNN.states` goes with them.
         """
-        params = self.get_params()
+        values = self.get_params()
         if save_optimizer_states:
             # First, so that a kill never leaves parameters without their states.
             self.save_optimizer_states(states_path(prefix, epoch))
-        save_checkpoint(prefix, epoch, self._symbol, *params, remove_amp_cast)
+        save_checkpoint(prefix, epoch, self._symbol, *values, remove_amp_cast)
 
     def save_optimizer_states(self, fname: StrPath) -> None:
         """Write the optimizer's state and its count of updates, atomically and without pickle."""
         self._require("save_optimizer_states", optimizer=True)
-        state = optimizer_state.capture(self._optimizing, self._exec_group)
+        state = self._param_update.state_dict(self._exec_group)
         archive.write(fname, archive.OPTIMIZER, freeze(state))
 
     def load_optimizer_states(self, fname: StrPath) -> None:
         """Go on from a file of `save_optimizer_states`: ours or MXNet's, from any devices."""
         self._require("load_optimizer_states", optimizer=True)
-        state = optimizer_state.read(fname, self._param_names)
-        optimizer_state.restore(self._optimizing, self._exec_group, state)
+        state = read_optimizer_state(fname, self._param_names)
+        self._param_update.load_state_dict(self._exec_group, state)
 
     def bind(
         self,
@@ -205,15 +214,15 @@ class Module(OldNames, BaseModule):
             engine=self._engine,
         )
         if donor is None:
-            networks.take_from_model(group, only_edits=False)
+            params.take_from_model(group, only_edits=False)
             if self.params_initialized:
-                args, aux = networks.by_name(self._engine, *self._unbound_params)
-                assigning.warn_of_extras(group, args, self._drops_last_layer)
+                args, aux = params.by_name(self._engine, *self._unbound_params)
+                params.warn_of_extras(group, args, self._drops_last_layer)
                 if self._drops_last_layer:
-                    args, aux = assigning.without_last_layer(group, DEFAULT_INITIALIZER, args, aux)
-                assigning.assign(group, None, args, aux, allow_missing=False)
+                    args, aux = params.without_last_layer(group, DEFAULT_INITIALIZER, args, aux)
+                params.assign(group, None, args, aux, allow_missing=False)
 
-        group.watches = self._watches
+        group.hooks = self._monitor_hooks
         self._exec_group, self._unbound_params = group, [None, None]
         self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
         self.params_initialized |= donor is not None
@@ -244,14 +253,14 @@ class Module(OldNames, BaseModule):
         layer, with `drop_last_layer`. The default initializer leaves a network's own values alone.
         """
         if self._may_assign("init_params", force_init):
-            group, given = self._exec_group, networks.by_name(self._engine, arg_params, aux_params)
+            group, values = self._exec_group, params.by_name(self._engine, arg_params, aux_params)
             if not allow_extra:
-                assigning.warn_of_extras(group, given[0], drop_last_layer)
+                params.warn_of_extras(group, values[0], drop_last_layer)
             if drop_last_layer:
-                given = assigning.without_last_layer(group, initializer, *given)
-            assigning.assign(group, initializer, *given, allow_missing)
+                values = params.without_last_layer(group, initializer, *values)
+            params.assign(group, initializer, *values, allow_missing)
             self.params_initialized = True
-            self._publish()
+            self._publish_params()
 
     def set_params(
         self,
@@ -270,18 +279,18 @@ class Module(OldNames, BaseModule):
         """
         if not self._may_assign("set_params", force_init):
             return
-        group, given = self._exec_group, networks.by_name(self._engine, arg_params, aux_params)
+        group, values = self._exec_group, params.by_name(self._engine, arg_params, aux_params)
         if not (allow_extra or allow_missing):
-            assigning.warn_of_extras(group, given[0], drop_last_layer)
+            params.warn_of_extras(group, values[0], drop_last_layer)
         if drop_last_layer:
             initializer = None if self.params_initialized else DEFAULT_INITIALIZER
-            given = assigning.without_last_layer(group, initializer, *given)
+            values = params.without_last_layer(group, initializer, *values)
         if allow_missing:
-            assigning.assign_some(group, *given, allow_extra)
+            params.assign_some(group, *values, allow_extra)
             self.params_initialized = True
-            self._publish()
+            self._publish_params()
         else:
-            super().set_params(*given, False, force_init, allow_extra=True)
+            super().set_params(*values, False, force_init, allow_extra=True)
 
     def load_params(
         self, fname: StrPath, *, averaged: bool = False, drop_last_layer: bool = False
@@ -301,8 +310,9 @@ class Module(OldNames, BaseModule):
             ]
         else:
             self._require("get_params", params=True)
+            self._take_model_edits()
             values = list(self._exec_group.read_params())
-            self._publish(values)
+            self._publish_params(values)
         args, aux = ({n: self._engine.result(t, _HOST) for n, t in each.items()} for each in values)
         return args, aux
 
@@ -311,6 +321,7 @@ class Module(OldNames, BaseModule):
         if self._network is None:
             raise TypeError("get_variables() is for Flax models; a symbol has get_params()")
         self._require("get_params", params=True)
+        self._take_model_edits()
         return self._network.variables(*self._exec_group.read_params())
 
     def init_optimizer(
@@ -336,40 +347,38 @@ class Module(OldNames, BaseModule):
         if self.optimizer_initialized and not force_init:
             self.logger.warning("optimizer already initialized, ignoring init_optimizer()")
             return
-        options = Options(accumulate, **arguments.given(clip_norm=clip_norm, ema=ema))
+        options = UpdateOptions(accumulate, **given(clip_norm=clip_norm, ema=ema))
         store, group = kvstores.as_kvstore(kvstore), self._exec_group
-        optimizing = Optimizing(optimizer, optimizer_params, group, store._workers, options)
+        update = ParameterUpdate(optimizer, optimizer_params, group, store._process_group, options)
         if self._preload_opt_states is not None:
-            self._states_to_load = optimizer_state.read(self._preload_opt_states, self._param_names)
+            self._states_to_load = read_optimizer_state(self._preload_opt_states, self._param_names)
             self._preload_opt_states = None
         if self._states_to_load is not None:
-            optimizer_state.restore(optimizing, group, self._states_to_load)
-        self._optimizing, self._kvstore, self._states_to_load = optimizing, store, None
+            update.load_state_dict(group, self._states_to_load)
+        self._param_update, self._kvstore, self._states_to_load = update, store, None
         self.optimizer_initialized = True
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Within `with`, the parameters are their moving average: to score, predict or save."""
         self._require("averaged", optimizer=True)
-        if not self._optimizing.options.ema:
+        if not self._param_update.options.ema:
             raise CallOrderError("pass ema= to fit() or init_optimizer() before averaged()")
-        was_averaged, self._is_averaged = self._is_averaged, True
-        try:
-            with swapped_in(self._optimizing.average, self._exec_group):
-                yield
-        finally:
-            self._is_averaged = was_averaged
+        with self._param_update.averaged(self._exec_group):
+            yield
 
     def borrow_optimizer(self, shared_module: Module) -> None:
         """Use the optimizer of a module whose parameters this one shares."""
         shared_module._require("borrow_optimizer", optimizer=True)
-        self._optimizing, self._kvstore = shared_module._optimizing, shared_module._kvstore
+        self._param_update, self._kvstore = shared_module._param_update, shared_module._kvstore
         self.optimizer_initialized = True
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Run one batch, or a list with one for each device. Its rows run as given, padding too."""
         self._require("forward", params=True)
-        workers = self._optimizing.workers if self.optimizer_initialized else SINGLE_PROCESS
+        if self._network is not None and self._network.is_written():
+            self._take_model_edits()
+        workers = self._param_update.process_group if self.optimizer_initialized else SINGLE_PROCESS
         # A GPU's generator has the rank in its seed. The CPU's also shuffles, alike on all workers.
         draws_apart = workers.size > 1 and self._context[0].device_type != "gpu"
         with self._engine.stepping(), random.apart(workers.rank) if draws_apart else _AS_IT_IS:
@@ -382,14 +391,14 @@ class Module(OldNames, BaseModule):
             self._exec_group.backward(out_grads)
 
     def update(self) -> None:
-        """Sum the gradients of all devices and workers, and step unless still accumulating."""
+        """All-reduce the gradients over devices and workers, and step unless still accumulating."""
         self._require("update", params=True, optimizer=True)
         if not self.for_training:
             raise CallOrderError("update() needs a module bound with for_training=True")
         if self._is_averaged:
             raise CallOrderError("update() would be undone at the end of `with module.averaged()`")
         with self._engine.stepping():
-            self._optimizing.step(self._exec_group)
+            self._param_update.step(self._exec_group)
         if self._network is not None:
             self._network.is_behind = True
 
@@ -412,17 +421,17 @@ class Module(OldNames, BaseModule):
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
         """Copies of the inputs in `state_names`, arranged as in `get_outputs`."""
         self._require("get_states", params=True)
-        return carried.get_states(self._exec_group, merge_multi_context)
+        return self._exec_group.get_states(merge_multi_context)
 
     def set_states(self, states: Sequence[Any] | None = None, value: float | None = None) -> None:
         """Assign those inputs, in either arrangement, or fill them with one `value`."""
         self._require("set_states", params=True)
-        carried.set_states(self._exec_group, states, value)
+        self._exec_group.set_states(states, value)
 
     def install_monitor(self, mon: Any) -> None:
         """Have a `Monitor` watch every device, now and after any rebind."""
         self._require("install_monitor")
-        watching.install(mon, self._watches, lambda: self._exec_group)
+        monitoring.install(mon, self._monitor_hooks, lambda: self._exec_group)
 
     def summary(
         self, data_shapes: Sequence[Any] | None = None, label_shapes: Sequence[Any] | None = None
@@ -470,27 +479,61 @@ class Module(OldNames, BaseModule):
         self._require("output_shapes")
         return self._exec_group.get_output_shapes()
 
-    def _require(self, action: str, *, params: bool = False, optimizer: bool = False) -> None:
-        if self._network is not None and self.binded:
-            # A network has had its own weights since `bind`, and may have been given others since.
-            self.params_initialized |= params
-            looks = self._network.is_written() if action == "forward" else action in _LOOKS
-            if looks and not self._is_averaged:
-                networks.take_from_model(self._exec_group, only_edits=True)
-        if not (self.binded and self.params_initialized and self.optimizer_initialized):
-            super()._require(action, params=params, optimizer=optimizer)
+    # Names that are private in MXNet's modules, and that scripts use all the same.
 
-    def _prepare_network(self, data_shapes: Any, label_shapes: Any) -> None:
-        if (engine := self._network) is not None:
-            self._names = networks.prepare(engine, self._names, data_shapes, label_shapes)
-            arguments.check_names(self._fixed_param_names, engine.arg_names, "fixed_param_names")
+    _data_names = _Derived(lambda module: module.data_names)
+    _label_names = _Derived(lambda module: module.label_names)
+    _output_names = _Derived(lambda module: module.output_names)
+    _state_names = _Derived(lambda module: module._names.states)
+    _data_shapes = _Derived(lambda module: module.data_shapes if module.binded else None)
+    _label_shapes = _Derived(lambda module: module.label_shapes if module.binded else None)
 
-    def _fixed(self) -> list[str]:
-        return self._fixed_param_names + (self._network.frozen() if self._network else [])
+    _params_dirty = False
 
-    def _publish(self, values: Sequence[Any] = ()) -> None:
-        if not self._is_averaged:
-            networks.give_to_model(self._exec_group, values)
+    @property
+    def _param_names(self) -> list[str]:
+        return self._names.params
+
+    @property
+    def _aux_names(self) -> list[str]:
+        return self._engine.aux_names
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._param_update.optimizer if self.optimizer_initialized else None
+
+    @property
+    def _arg_params(self) -> Mapping[str, Any] | None:
+        if not self.binded:
+            return self._unbound_params[0]
+        arrays = self._exec_group.execs[0].arg_dict
+        return {name: arrays[name] for name in self._param_names}
+
+    @_arg_params.setter
+    def _arg_params(self, values: Mapping[str, Any]) -> None:
+        if self.binded:
+            self._exec_group.set_params(values, None, allow_extra=True)
+        else:
+            self._unbound_params[0] = values
+
+    @property
+    def _aux_params(self) -> Mapping[str, Any] | None:
+        return self._exec_group.execs[0].aux_dict if self.binded else self._unbound_params[1]
+
+    @_aux_params.setter
+    def _aux_params(self, values: Mapping[str, Any]) -> None:
+        if self.binded:
+            self._exec_group.set_params({}, values, allow_extra=True)
+        else:
+            self._unbound_params[1] = values
+
+    def _sync_params_from_devices(self) -> None:
+        """There is nothing to fetch, as `_arg_params` and `_aux_params` are live."""
+
+    def _reset_bind(self) -> None:
+        self.binded = False
+
+    # What the loops ask, as `BaseModule` describes it.
 
     def _inputs(self) -> InputSpec:
         if self.binded:
@@ -499,7 +542,7 @@ class Module(OldNames, BaseModule):
 
     def _bind_to_train(self, data: list[DataDesc], labels: list[DataDesc], force: bool) -> None:
         if self.binded:
-            networks.take_from_model(self._exec_group, only_edits=True)
+            self._take_model_edits()
             force = (
                 force
                 or not self.for_training
@@ -514,22 +557,42 @@ class Module(OldNames, BaseModule):
         self, kvstore: Any, optimizer: Any, settings: Any, **options: Any
     ) -> None:
         store = kvstores.as_kvstore(self._kvstore if kvstore is DEFAULT_KVSTORE else kvstore)
-        self._optimizing = self._optimizing.retuned(
-            optimizer, settings, self._exec_group, store._workers, options
+        self._param_update = self._param_update.reconfigured(
+            optimizer, settings, self._exec_group, store._process_group, options
         )
         self._kvstore = store
 
-    def _parts(self) -> list[Module]:
-        return [self]
+    def _model_parts(self) -> list[ModelPart]:
+        return [ModelPart(self._exec_group, self._param_update)]
 
-    def _gpu_to_pin_for(self) -> torch.device | None:
-        gpus = [device for device in self._engine.devices if device.type == "cuda"]
-        return (
-            gpus[0] if gpus and loop.are_built_in(getattr(self, n) for n in _SEE_BATCHES) else None
+    def _sole_reader(self) -> DataParallel | None:
+        steps = self.prepare, self.forward_backward, self.forward, self.update_metric
+        return self._exec_group if are_built_in(*steps, self._exec_group.forward) else None
+
+    def _fused_train_step(self, data_batch: Any) -> bool:
+        group, update = self._exec_group, self._param_update
+        if (step := self._engine.fused_train_step(update.updater)) is None:
+            return False
+        is_watched = group.hooks or any(replica.has_live_arrays for replica in group.replicas)
+        is_overridden = not are_built_in(
+            self.forward_backward, self.forward, self.backward, self.update
         )
+        is_edited = self._is_averaged or (self._network is not None and self._network.is_written())
+        if is_watched or is_overridden or is_edited or not update.is_optimizer_alone(group):
+            return False
+        with self._engine.stepping():
+            group.run_fused(data_batch, step)
+        if self._network is not None:
+            self._network.is_behind = True
+        return True
 
-    def _take_over(self, batch: Any) -> None:
-        self._exec_group.handed_over = batch
+    def _take_model_edits(self) -> None:
+        if not self._is_averaged:
+            params.take_from_model(self._exec_group, only_edits=True)
+
+    def _publish_params(self, values: Sequence[Any] = ()) -> None:
+        if not self._is_averaged:
+            params.give_to_model(self._exec_group, values)
 
     def _rows_to_run(self, batch: Batch) -> Batch:
         group = self._exec_group
@@ -543,12 +606,41 @@ class Module(OldNames, BaseModule):
         return batch
 
     def _drop_padded_rows(self, outputs: list[Any]) -> list[Any]:
-        spread = self._exec_group.spread
-        if not any(spread.pads):
+        split = self._exec_group.split
+        if not any(split.pads):
             return outputs
-        axes = zip(outputs, spread.plan.rows.outputs, strict=True)
-        return [loop.like(out, spread.real_rows(as_tensor(out), axis)) for out, axis in axes]
+        axes = zip(outputs, split.plan.rows.outputs, strict=True)
+        return [array_like(out, split.without_padding(as_tensor(out), axis)) for out, axis in axes]
 
     def _output_axis(self, output: int) -> int:
-        axes = self._exec_group.spread.plan.rows.outputs
+        axes = self._exec_group.split.plan.rows.outputs
         return axis.axis if output < len(axes) and (axis := axes[output]) else 0
+
+    def _require(self, action: str, *, params: bool = False, optimizer: bool = False) -> None:
+        if not (self.binded and self.params_initialized and self.optimizer_initialized):
+            # A PyTorch or Flax model has had its own weights since `bind`.
+            self.params_initialized |= params and self.binded and self._network is not None
+            super()._require(action, params=params, optimizer=optimizer)
+
+    @property
+    def _is_averaged(self) -> bool:
+        return self._exec_group.replicas[0].holds_average
+
+    def _fixed(self) -> list[str]:
+        return self._fixed_param_names + (self._network.frozen() if self._network else [])
+
+    def _prepare_network(self, data_shapes: Any, label_shapes: Any) -> None:
+        """Show a PyTorch or Flax model its inputs. It takes them by position, under any names."""
+        if (engine := self._network) is None:
+            return
+        data, labels = as_descs(data_shapes), as_descs(label_shapes)
+        names = _renamed(self._names.data, data), _renamed(self._names.labels, labels)
+        engine.name_inputs(*names)
+        engine.prepare(*InputNames(engine.arg_names, *names).match(data, labels, True))
+        self._names = InputNames(engine.arg_names, *names)
+        arguments.check_names(self._fixed_param_names, engine.arg_names, "fixed_param_names")
+
+
+def _renamed(names: list[str], descs: Sequence[DataDesc]) -> list[str]:
+    own = [desc.name for desc in descs]
+    return own if len(own) == len(names) and set(own).isdisjoint(names) else names

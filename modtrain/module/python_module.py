@@ -7,17 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._optional import is_mxnet
+from .._validation import as_list
+from ..batch.concat import ConcatenatedBatch
 from ..batch.normalise import Batch, as_descs, read_batch
 from ..errors import CallOrderError, LabelError, ShapeError, UnsupportedError
 from ..io import DataDesc
+from ..metric.shards import update_from_shards
 from ..ndarray import NDArray
 from ..ndarray import array as as_ndarray
-from ..ndarray.interop import to_mxnet
-from .arguments import as_list
-from .assigning import DEFAULT_INITIALIZER
+from ..ndarray.interop import as_tensor, to_mxnet
+from ..parallel.optimizer_config import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
 from .base_module import BaseModule
-from .joining import Joined, feed
-from .optimizer_choice import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
+from .params import DEFAULT_INITIALIZER
 
 __all__ = ["PythonLossModule", "PythonModule"]
 
@@ -43,7 +44,7 @@ class PythonModule(BaseModule):
         self._data_shapes: Any = None
         self._label_shapes: Any = None
         self._output_shapes: Any = None
-        self._joined: Joined | None = None
+        self._concatenated: ConcatenatedBatch | None = None
         """The rows of the last batch, where they are known."""
 
     def bind(
@@ -100,13 +101,15 @@ class PythonModule(BaseModule):
         """Add the last outputs to a metric, if the module was bound with labels."""
         if self._label_shapes is None:
             return
-        if self._joined is not None:
-            self._joined.score(eval_metric, self._joined.labels(labels, pre_sliced), self)
+        if self._concatenated is not None:
+            update_metric_without_padding(
+                self, eval_metric, self._concatenated.labels(labels, pre_sliced), self._concatenated
+            )
         elif pre_sliced:
             raise CallOrderError("pre_sliced labels follow a list of batches, but none has run")
         else:
             named = zip(self._inputs().label_names(len(labels)), labels, strict=True)
-            feed(eval_metric, dict(named), self.output_names, self.get_outputs())
+            _update_metric(eval_metric, dict(named), self.output_names, self.get_outputs())
 
     def install_monitor(self, mon: Any) -> None:
         """There are no layers to watch."""
@@ -141,7 +144,7 @@ class PythonModule(BaseModule):
 
     def _rows_to_run(self, batch: Batch) -> Batch:
         batch = batch.without_padding()
-        self._joined = Joined(batch)
+        self._concatenated = ConcatenatedBatch(batch)
         return batch
 
 
@@ -174,12 +177,12 @@ class PythonLossModule(PythonModule):
         self._scores_grad: Any = None
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
-        """Keep the scores and labels of one batch, or of a list, joined."""
+        """Keep the scores and labels of one batch, or of a list, concatenated."""
         batch = read_batch(data_batch, self._inputs())
-        joined = Joined(batch)
-        (scores,), labels = joined.data(batch), joined.labels(batch.labels, batch.pre_sliced)
+        whole = ConcatenatedBatch(batch)
+        (scores,), labels = whole.data(batch), whole.labels(batch.labels, batch.pre_sliced)
         self._scores, self._labels = scores, labels[0] if labels else None
-        self._joined, self._scores_grad = joined, None
+        self._concatenated, self._scores_grad = whole, None
 
     def backward(self, out_grads: Any = None) -> None:
         if out_grads is not None:
@@ -221,6 +224,32 @@ class PythonLossModule(PythonModule):
 
     def _output_axis(self, output: int) -> int:
         return max(self._inputs().axis(self._data_names[0]), 0)
+
+
+def update_metric_without_padding(
+    module: BaseModule, metric: Any, labels: Sequence[Any], batch: ConcatenatedBatch
+) -> None:
+    """For a module that ran `batch` in one piece, and does not know where its padding lies."""
+    outputs = module.get_outputs()
+    axes = [module._output_axis(output) for output in range(len(outputs))]
+    names = batch.inputs.label_names(len(labels))
+    if any(map(batch.matches, outputs, axes)):
+        outputs = list(map(batch.real_rows, outputs, axes))
+        labels = list(map(batch.real_rows, labels, map(batch.inputs.axis, names)))
+    _update_metric(metric, dict(zip(names, labels, strict=True)), module.output_names, outputs)
+
+
+def _update_metric(
+    metric: Any, labels: dict[str, Any], names: Sequence[str], outputs: Sequence[Any]
+) -> None:
+    """Update any kind of metric with one whole batch."""
+    given = {name: as_tensor(array) for name, array in labels.items()}
+    found = dict(zip(names, map(as_tensor, outputs), strict=True))
+
+    def merged() -> Any:
+        return [{name: NDArray(t) for name, t in side.items()} for side in (given, found)]
+
+    update_from_shards(metric, [given], [found], merged)
 
 
 def _check_names(role: str, descs: Sequence[DataDesc], names: Sequence[str]) -> None:

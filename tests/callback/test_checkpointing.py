@@ -369,7 +369,7 @@ def test_a_file_of_format_1_resumes(tmp_path):
     path = Path(__file__).with_name("run-v1.safetensors")
     shutil.copy(path, tmp_path / "step-9.safetensors")
     module, history = long_run(Checkpoint(tmp_path), seed=9, max_steps=9)
-    momentum = module._optimizing.updater.states[module._param_names.index("fc_weight")]
+    momentum = module._param_update.updater.states[module._param_names.index("fc_weight")]
     with safe_open(path, "np") as file:
         for kind, arrays in zip(("arg", "aux"), module.get_params(), strict=True):
             for name, array in arrays.items():

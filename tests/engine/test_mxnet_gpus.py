@@ -7,7 +7,6 @@ import torch
 import modtrain as mx
 from modtrain import _distributed
 from modtrain.batch.clone import clone_batch
-from modtrain.module.parts import Parts
 from modtrain.ndarray.interop import lend_to_mxnet, to_mxnet
 from tests.models import CLASSES, batch, convnet, ready, samples, train
 
@@ -44,7 +43,7 @@ def average(module, _):
 CALLS = {
     "forward": lambda module, _: module.forward(STEP),
     "backward": lambda module, _: module.backward(),
-    "sit out": lambda module, _: module._exec_group.sit_out(),
+    "skip the batch": lambda module, _: module._exec_group.skip_batch(),
     "update": lambda module, _: module.update(),
     "get_params": lambda module, _: module.get_params(),
     "init_params": lambda module, _: module.init_params(force_init=True),
@@ -55,7 +54,7 @@ CALLS = {
     "join workers": join_workers,
     "get_states": lambda module, _: module.get_states(),
     "set_states": lambda module, _: module.set_states(value=1),
-    "a checkpoint": lambda module, _: Parts(module, _distributed.SINGLE_PROCESS).device_states(),
+    "a checkpoint": lambda module, _: module._exec_group.state_dict(),
 }
 
 

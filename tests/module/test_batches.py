@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import modtrain as mx
 from modtrain.errors import LabelError, ShapeError
-from modtrain.module.binder import SHAPES_PER_DEVICE
+from modtrain.parallel.executor_cache import SHAPES_PER_DEVICE
 from tests import gpus
 from tests.models import (
     CLASSES,

@@ -8,7 +8,7 @@ import torch
 
 import modtrain as mx
 from modtrain.errors import CallOrderError, ParameterError
-from modtrain.module import gradients
+from modtrain.optimizer import transforms
 from tests.models import (
     SGD,
     assert_same_weights,
@@ -254,8 +254,12 @@ def test_overflowing_steps_are_skipped_until_the_scale_fits():
 
 
 def test_the_scale_moves_as_pytorchs_does(monkeypatch):
-    monkeypatch.setattr(gradients, "_GROWTH_INTERVAL", 3)
-    ours, scale, tracker = gradients.LossScale(64.0), torch.tensor(64.0), torch.tensor(0).int()
+    monkeypatch.setattr(transforms, "_GROWTH_INTERVAL", 3)
+    ours, scale, tracker = (
+        transforms.DynamicLossScale(64.0),
+        torch.tensor(64.0),
+        torch.tensor(0).int(),
+    )
     for overflows in np.random.default_rng(0).random(60) < 0.25:
         skipped, _ = ours.observe(torch.tensor([1.0, np.inf if overflows else 2.0]))
         torch._amp_update_scale_(scale, tracker, torch.tensor(float(overflows)), 2.0, 0.5, 3)

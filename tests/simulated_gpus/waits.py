@@ -17,8 +17,8 @@ STEPS = [
     "module.module:Module.backward",
     "module.module:Module.update",
     "module.module:Module.update_metric",
-    "module.training:Training._train_epoch",
-    "module.base_module:BaseModule._batches",
+    "training.trainer:Trainer._train_epoch",
+    "training.data:read_batches",
     "module.module:Module.get_outputs",
     "module.module:Module._drop_padded_rows",
     "io.iterator:DataIter.__next__",
@@ -28,15 +28,15 @@ STEPS = [
 PLANNED = {
     "the host stays within a few steps of a GPU": ["_cuda:Throttle.start_step"],
     "the run is measured or saved": [
-        "module.training:Training._measure",
-        "module.training:Training._validate",
-        "module.saving:Saving._save",
-        "metric.sharing:SharedMetric.pool",
+        "training.trainer:Trainer._measure",
+        "training.trainer:Trainer._validate",
+        "training.checkpointer:Checkpointer._save",
+        "metric.distributed:DistributedMetric.all_reduce",
         "metric.glance:glance",
     ],
     "a script's own metric or optimizer works on the host": [
         "metric.custom:CustomMetric.update",
-        "metric.sharing:_Relay._hold",
+        "metric.distributed:_Relay._hold",
     ],
     "MXNet's streams can be joined to PyTorch's only through the host": [
         "engine.mxnet:MXNetEngine.wait",
@@ -49,7 +49,7 @@ PLANNED = {
     ],
     "a DALI pipeline's raw output is copied before its next run": ["_cuda:copy_and_wait"],
     "setting up, once": [
-        "module.binder:Binder.executor",
+        "parallel.executor_cache:ExecutorCache.executor",
         "module.module:Module.bind",
         "optimizer.flat:FlatUpdater._flatten_states",
         "optimizer.states:placed",

@@ -13,7 +13,7 @@ from flax import linen as nn
 
 import modtrain as mx
 from modtrain.errors import LabelError, ModtrainWarning, ShapeError
-from modtrain.module.binder import SHAPES_PER_DEVICE
+from modtrain.parallel.executor_cache import SHAPES_PER_DEVICE
 from tests.engine.jax.networks import (
     BATCHES,
     DATA,

@@ -1,4 +1,4 @@
-"""A batch in one piece, for a module that does not have a device for each element of a list."""
+"""Batches in one piece: for a module that lacks a device for each shard, and for `predict`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,21 +7,20 @@ import torch
 
 from .._cuda import to_device
 from .._optional import is_mxnet
-from ..batch.normalise import Batch, Shard, editable_copy
 from ..errors import ShapeError
-from ..metric.shards import update_from_shards
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
+from .normalise import Batch, Shard, editable_copy
 
 
-class Joined:
-    """Where the rows of `batch` lie once its parts are joined, and which of them are padding."""
+class ConcatenatedBatch:
+    """Where the rows of `batch` lie once its shards are concatenated, and which are padding."""
 
     def __init__(self, batch: Batch) -> None:
         self.inputs, self.rows = batch.inputs, batch.rows()
         self._is_real = [
-            row < rows - part.pad
-            for rows, part in zip(self.rows, batch.shards, strict=True)
+            row < rows - shard.pad
+            for rows, shard in zip(self.rows, batch.shards, strict=True)
             for row in range(rows)
         ]
         if not self._is_real:
@@ -32,8 +31,8 @@ class Joined:
         self.pad = 0 if self.has_inner_padding else filler
 
     def data(self, batch: Batch) -> list[Any]:
-        """New arrays with the data of all parts."""
-        return self._join([part.data for part in batch.shards], self.inputs.data)
+        """New arrays with the data of all shards."""
+        return self._join([shard.data for shard in batch.shards], self.inputs.data)
 
     def labels(self, labels: Any, pre_sliced: bool) -> list[Any]:
         """New arrays with the labels, which come as `update_metric` takes them."""
@@ -56,19 +55,9 @@ class Joined:
     def matches(self, array: Any, axis: int) -> bool:
         return tuple(array.shape[axis : axis + 1]) == (len(self._is_real),)
 
-    def score(self, metric: Any, labels: Sequence[Any], module: Any) -> None:
-        """Add `module`'s outputs and these joined labels to `metric`, leaving padding out."""
-        outputs = module.get_outputs()
-        axes = [module._output_axis(output) for output in range(len(outputs))]
-        names = self.inputs.label_names(len(labels))
-        if any(map(self.matches, outputs, axes)):
-            outputs = list(map(self.real_rows, outputs, axes))
-            labels = list(map(self.real_rows, labels, map(self.inputs.axis, names)))
-        feed(metric, dict(zip(names, labels, strict=True)), module.output_names, outputs)
-
-    def _join(self, parts: Sequence[Sequence[Any]], names: Sequence[str]) -> list[Any]:
-        busy = {place: part for place, part in enumerate(parts) if self.rows[place]}
-        if any(len(part) != len(names) for part in busy.values()):
+    def _join(self, shards: Sequence[Sequence[Any]], names: Sequence[str]) -> list[Any]:
+        busy = {place: shard for place, shard in enumerate(shards) if self.rows[place]}
+        if any(len(shard) != len(names) for shard in busy.values()):
             raise ShapeError(f"each batch in the list needs the arrays {list(names)}")
         joined = []
         for name, arrays in zip(names, zip(*busy.values(), strict=True), strict=True):
@@ -84,20 +73,22 @@ class Joined:
         return joined
 
 
-def feed(metric: Any, labels: dict[str, Any], names: Sequence[str], outputs: Sequence[Any]) -> None:
-    """Update any kind of metric with one whole batch."""
-    given = {name: as_tensor(array) for name, array in labels.items()}
-    found = dict(zip(names, map(as_tensor, outputs), strict=True))
-
-    def merged() -> Any:
-        return [{name: NDArray(t) for name, t in side.items()} for side in (given, found)]
-
-    update_from_shards(metric, [given], [found], merged)
+def concatenate_outputs(arrays: Sequence[Any], axis: int) -> Any:
+    """One output's arrays from all batches, as one array of their kind."""
+    tensors = [as_tensor(array) for array in arrays]
+    return array_like(
+        arrays[0], torch.cat([tensor.to(tensors[0].device) for tensor in tensors], axis)
+    )
 
 
-def refilled(part: Shard, data: Sequence[Any], labels: Sequence[Any], pad: int) -> Any:
-    """A batch of these arrays, with whatever attributes the iterator added to `part`'s."""
-    batch = editable_copy(part.source)
+def array_like(array: Any, tensor: torch.Tensor) -> Any:
+    """`tensor` as an array of `array`'s library: ours, or real MXNet."""
+    return NDArray(tensor, array.context) if isinstance(array, NDArray) else to_mxnet(tensor)
+
+
+def refilled(shard: Shard, data: Sequence[Any], labels: Sequence[Any], pad: int) -> Any:
+    """A batch of these arrays, with whatever attributes the iterator added to `shard`'s."""
+    batch = editable_copy(shard.source)
     batch.data, batch.label, batch.pad = list(data), list(labels) or None, pad
     batch.provide_data = batch.provide_label = None
     return batch

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+
+from .. import ndarray
 from .._files import StrPath
+from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec
 from ..checkpoint import load_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..context import cpu
 from ..engine.select import Compile, Precision
-from ..errors import CallOrderError
-from ..io import DataDesc
-from . import bucket_files, optimizer_state, watching
+from ..errors import CallOrderError, FormatError
+from ..parallel.optimizer_config import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
+from ..parallel.update import read_optimizer_state
+from ..training.protocol import ModelPart
+from . import monitoring
 from .base_module import BaseModule
-from .buckets import Buckets, SymbolGenerator
+from .bucket_cache import BucketCache, SymbolGenerator
 from .module import Module
-from .optimizer_choice import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
 
 __all__ = ["BucketingModule"]
 
@@ -68,7 +73,7 @@ class BucketingModule(BaseModule):
             "compile": compile,
             "precision": precision,
         }
-        self._buckets = Buckets(sym_gen, default_bucket_key, options)
+        self._buckets = BucketCache(sym_gen, default_bucket_key, options)
         self._sym_gen = sym_gen
         self._last_run: Any = None
         self._default_bucket_key = self._curr_bucket_key = default_bucket_key
@@ -85,11 +90,11 @@ class BucketingModule(BaseModule):
     ) -> BucketingModule:
         """A module from `save_checkpoint`'s files. `sym_gen` serves the buckets that they lack."""
         params = load_params(prefix, epoch)
-        paths = bucket_files.symbol_paths(prefix)
+        paths = _symbol_paths(prefix)
         module = BucketingModule.load_dict(paths, sym_gen, default_bucket_key, *params, **kwargs)
         if load_optimizer_states:
             owner, path = module._buckets.default, states_path(prefix, epoch)
-            owner._states_to_load = optimizer_state.read(path, owner._param_names)
+            owner._states_to_load = read_optimizer_state(path, owner._param_names)
         return module
 
     @staticmethod
@@ -120,7 +125,7 @@ class BucketingModule(BaseModule):
         """Write `prefix-NNNN.params`, `prefix.buckets`, and `prefix-KEY-symbol.json` for each."""
         params = self.get_params()
         symbols = {key: module.symbol for key, module in self._buckets.items()}
-        bucket_files.write_symbols(prefix, symbols, remove_amp_cast)
+        _write_symbols(prefix, symbols, remove_amp_cast)
         if save_optimizer_states:
             self.save_optimizer_states(states_path(prefix, epoch))
         save_checkpoint(prefix, epoch, None, *params)
@@ -223,7 +228,7 @@ class BucketingModule(BaseModule):
         """Step the current bucket's parameters; or all, if other buckets may share in the step."""
         self._require("update", params=True, optimizer=True)
         default = self._buckets.default
-        is_alone = default._optimizing.options.accumulate == self._workers.size == 1
+        is_alone = default._param_update.options.accumulate == self._process_group.size == 1
         (self._curr_module if is_alone and self._unused_params() else default).update()
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
@@ -245,7 +250,7 @@ class BucketingModule(BaseModule):
     def install_monitor(self, mon: Any) -> None:
         """Have a `Monitor` watch every device, in whichever bucket is current."""
         self._require("install_monitor")
-        watching.install(mon, self._buckets.watches, lambda: self._curr_module._exec_group)
+        monitoring.install(mon, self._buckets.monitor_hooks, lambda: self._curr_module._exec_group)
 
     symbol = _of_current_bucket("symbol")
     data_names = _of_current_bucket("data_names")
@@ -277,22 +282,22 @@ class BucketingModule(BaseModule):
             super()._bind_to_train(data, labels, force or self.binded)
             return
         group, grad_req = self._buckets.default._exec_group, self._buckets.grad_req
-        if (data, labels) != group._bound and not group.row_flow.fixed_size:
+        if (data, labels) != group.bound_descs and not group.row_flow.fixed_size:
             self.bind(data, labels, True, self.inputs_need_grad, True, grad_req=grad_req)
 
     def _retune_optimizer(self, *args: Any, **options: Any) -> None:
         self._buckets.default._retune_optimizer(*args, **options)
         self._follow_default()
 
-    def _parts(self) -> list[Module]:
-        return [self._buckets.default]
+    def _model_parts(self) -> list[ModelPart]:
+        return self._buckets.default._model_parts()
 
-    def _progress(self) -> Any:
-        return self._buckets.progress()
+    def _buckets_state_dict(self) -> Any:
+        return self._buckets.state_dict()
 
-    def _resume(self, progress: Any) -> None:
-        if isinstance(progress, dict):
-            self._buckets.resume(progress)
+    def _load_buckets_state_dict(self, state: Any) -> None:
+        if isinstance(state, dict):
+            self._buckets.load_state_dict(state)
             self._curr_bucket_key = self._default_bucket_key
 
     def _describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
@@ -309,3 +314,45 @@ class BucketingModule(BaseModule):
 
     def _output_axis(self, output: int) -> int:
         return self._curr_module._output_axis(output)
+
+
+# A checkpoint's graphs: `PREFIX.buckets` lists the keys, and each has a symbol file.
+
+
+def _stored_keys(keys: Iterable[Hashable]) -> np.ndarray:
+    """The keys as the file holds them."""
+    keys = list(keys)
+    try:
+        stored = np.array(keys, np.int32)
+    except (TypeError, ValueError, OverflowError):
+        stored = None
+    if stored is None or _keys(stored) != keys:
+        raise TypeError(
+            f"a checkpoint can list integer bucket keys, or tuples of them, but these are {keys}. "
+            "save_params and load_params work with any keys."
+        )
+    return stored
+
+
+def _write_symbols(prefix: StrPath, symbols: Mapping[Hashable, Any], remove_amp_cast: bool) -> None:
+    """Write each graph, and last the list, which so never names a file that is missing."""
+    stored = _stored_keys(symbols)
+    for key in _keys(stored):
+        symbols[key].save(_symbol_path(prefix, key), remove_amp_cast=remove_amp_cast)
+    ndarray.save(f"{prefix}.buckets", [ndarray.array(stored, dtype=np.int32)])
+
+
+def _symbol_paths(prefix: StrPath) -> dict[Hashable, str]:
+    """The symbol file of each saved bucket."""
+    arrays = ndarray.load(path := f"{prefix}.buckets")
+    if not isinstance(arrays, list) or len(arrays) != 1 or arrays[0].ndim > 2:
+        raise FormatError(f"'{path}' should hold one array of bucket keys")
+    return {key: _symbol_path(prefix, key) for key in _keys(arrays[0].asnumpy().astype(np.int32))}
+
+
+def _keys(stored: np.ndarray) -> list[Hashable]:
+    return [tuple(key) if isinstance(key, list) else key for key in stored.tolist()]
+
+
+def _symbol_path(prefix: StrPath, key: Hashable) -> str:
+    return f"{prefix}-{key}-symbol.json"

@@ -6,33 +6,21 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import numpy as np
-
 from .._optional import import_mxnet, is_mxnet, is_mxnet_loaded
-from ..batch.normalise import (
-    Batch,
-    InputSpec,
-    as_descs,
-    desc_with_rows,
-    is_array,
-    is_per_device,
-    read_batch,
-)
-from ..batch.split import count_rows
+from .._validation import as_list
+from ..batch.data_batch import DataDesc
+from ..batch.normalise import Batch, InputSpec, bucket_keys, desc_with_rows, read_batch
+from ..batch.split import describe_source, full_batch_size, provided_by
 from ..errors import ParameterError, ShapeError
-from ..io import DataDesc
 from ..name import NameManager
-from ..ndarray.interop import as_tensor
 from ..symbol import load as load_symbol
-from . import loop
-from .arguments import as_list
 from .module import Module
-from .watching import Watch
+from .monitoring import MonitorHook
 
 SymbolGenerator = Callable[[Any], tuple[Any, Any, Any]]
 
 
-class Buckets(dict[Hashable, Module]):
+class BucketCache(dict[Hashable, Module]):
     """Each bucket's module, made on first use. `options` go to their constructor."""
 
     def __init__(
@@ -40,7 +28,7 @@ class Buckets(dict[Hashable, Module]):
     ) -> None:
         self._sym_gen, self.default_key, self._options = sym_gen, default_key, dict(options)
         self.grad_req: Any = "write"
-        self.watches: list[Watch] = []
+        self.monitor_hooks: list[MonitorHook] = []
         self._resumed: dict[str, Any] = {}
         self.add(default_key)
 
@@ -63,7 +51,7 @@ class Buckets(dict[Hashable, Module]):
         module = Module(symbol, data_names, label_names, **options)
         if key != self.default_key:
             self._check_params(key, module)
-        module._watches, self[key] = self.watches, module
+        module._monitor_hooks, self[key] = self.monitor_hooks, module
         module._engine.join(self.default._engine, str(key))
         return module
 
@@ -91,51 +79,50 @@ class Buckets(dict[Hashable, Module]):
             grad_req=grad_req,
         )
         group = module._exec_group
-        group._collective = default._exec_group._collective
-        group._label_check = default._exec_group._label_check
-        if len(progress := self._resumed.pop(str(key), ())) == len(group.execs):
-            group.resume(progress)
+        group.label_check = default._exec_group.label_check
+        if len(state := self._resumed.pop(str(key), ())) == len(group.execs):
+            group.load_executors_state_dict(state)
 
     def unbind(self) -> None:
         """Have all but the default bucket bound afresh at their next use."""
         for key, module in self.items():
             module.binded &= key == self.default_key
 
-    def progress(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """What decides how each bucket computes its next steps."""
-        bound = {str(key): each._exec_group.progress() for key, each in self.items() if each.binded}
+        bound = {
+            str(key): each._exec_group.executors_state_dict()
+            for key, each in self.items()
+            if each.binded
+        }
         del bound[str(self.default_key)]
         return {"compiled": self._allowance.compiled, "executors": self._resumed | bound}
 
-    def resume(self, progress: Mapping[str, Any]) -> None:
-        """Take up `progress`, in each bucket as it is next bound."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Each bucket takes up its own as it is next bound."""
         self.unbind()
-        self._allowance.compiled, self._resumed = progress["compiled"], progress["executors"]
+        self._allowance.compiled, self._resumed = state["compiled"], state["executors"]
 
     def describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
         """The default bucket's data and labels for `source`, whatever its `first` batch's key."""
         default = self.default
         if self.key_of(first) == self.default_key:
-            return loop.global_shapes(source, first, default._inputs())
-        data, labels = (as_descs(getattr(source, r, ())) for r in ("provide_data", "provide_label"))
-        is_provided = bool(data)
-        if not is_provided and not default.binded:
+            return describe_source(source, first, default._inputs())
+        data, labels = provided_by(source)
+        provided = data
+        if not provided and not default.binded:
             raise ShapeError(
                 f"the shapes of the default bucket {self.default_key!r} are not known: the source "
                 "has no provide_data, and starts in another bucket. Call bind() with them first."
             )
-        data, labels = (data, labels) if is_provided else default._exec_group._bound
+        data, labels = (data, labels) if provided else default._exec_group.bound_descs
         inputs = InputSpec.described_by(data, labels, default.label_names)
-        batch = self._read_unbound(first, inputs)
-        rows = sum(batch.rows())
-        if is_provided:
-            reported = count_rows({desc.name: desc.shape for desc in data}, inputs)
-            rows = max(rows, reported) if batch.pre_sliced else reported
+        rows = full_batch_size(self._read_unbound(first, inputs), provided, inputs)
         return [desc_with_rows(d, rows) for d in data], [desc_with_rows(d, rows) for d in labels]
 
     def key_of(self, source: Any) -> Hashable:
         """The bucket that a batch names, or else the default one."""
-        keys = list(dict.fromkeys(key for key in _keys_in(source) if key is not None))
+        keys = list(dict.fromkeys(key for key in bucket_keys(source) if key is not None))
         if len(keys) > 1:
             raise ShapeError(
                 f"the batch has the bucket keys {keys}. All devices run one graph in a step, so "
@@ -154,10 +141,10 @@ class Buckets(dict[Hashable, Module]):
         key = self.key_of(source)
         module, group = self[key], self.default._exec_group
         # A bucket that has only predicted has yet to learn where its labels keep their rows.
-        if module.binded and (module._exec_group._bound[1] or not group._bound[1]):
+        if module.binded and (module._exec_group.bound_descs[1] or not group.bound_descs[1]):
             return key
         batch = self.read(source)
-        if module.binded and not any(part.labels for part in batch.shards):
+        if module.binded and not any(shard.labels for shard in batch.shards):
             return key
         axes = {**batch.inputs.axes, **group.inputs.axes}
         batch = batch._replace(inputs=InputSpec(batch.inputs.data, batch.inputs.labels, axes))
@@ -178,8 +165,8 @@ class Buckets(dict[Hashable, Module]):
         default._has_warned_of_padding = module._has_warned_of_padding
         if self.key_of(batch.source) != key:
             # A dict that had to be filled up has become a DataBatch.
-            for part in batch.shards:
-                part.source.bucket_key = key
+            for shard in batch.shards:
+                shard.source.bucket_key = key
         return batch
 
     @property
@@ -214,16 +201,3 @@ class Buckets(dict[Hashable, Module]):
                 f"{self.default_key!r} lacks. The default bucket must have all parameters, "
                 "and layers that share one must give it the same name."
             )
-
-
-def _keys_in(source: Any) -> list[Any]:
-    if is_per_device(source):
-        return [key for element in source for key in _keys_in(element)]
-    if isinstance(source, Mapping):
-        key = source.get("bucket_key")
-    else:
-        key = getattr(source, "bucket_key", None)
-    if is_array(key) and not isinstance(key, np.generic):
-        # A pipeline gives the key as one more output, with a value for each row.
-        return as_tensor(key).unique().long().tolist()
-    return [key]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..batch.normalise import as_descs
-from .bucketing import BucketingModule
-from .module import Module
+from ..module.bucketing_module import BucketingModule
+from ..module.module import Module
 
 
 def input_names(source: Any) -> list[list[str]]:

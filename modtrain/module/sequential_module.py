@@ -5,20 +5,22 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from ..batch.concat import ConcatenatedBatch, refilled
+from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, as_descs, read_batch
-from ..errors import CallOrderError, ModtrainError, ParameterError, UnsupportedError
-from ..io import DataDesc
+from ..errors import CallOrderError, ModtrainError, ParameterError, ShapeError, UnsupportedError
 from ..kvstore import as_kvstore
-from . import parameters
-from .assigning import DEFAULT_INITIALIZER
+from ..parallel.optimizer_config import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS, is_instance
+from ..parallel.update import ParameterUpdate
+from ..training.protocol import ModelPart
 from .base_module import BaseModule
-from .joining import Joined
+from .bucketing_module import BucketingModule
 from .module import Module
-from .optimizer_choice import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
-from .stages import Stage
-from .updating import number_parameters, together
+from .params import DEFAULT_INITIALIZER, check_known
+from .python_module import PythonModule, update_metric_without_padding
 
 __all__ = ["SequentialModule"]
 
@@ -31,11 +33,11 @@ class SequentialModule(BaseModule):
 
     def __init__(self, logger: Any = logging) -> None:
         super().__init__(logger)
-        self._stages: list[Stage] = []
+        self._stages: list[_Stage] = []
         self._data_shapes: list[DataDesc] = []
         self._label_shapes: list[DataDesc] = []
         self._grad_req: Any = "write"
-        self._joined: Joined | None = None
+        self._concatenated: ConcatenatedBatch | None = None
 
     def add(
         self, module: BaseModule, *, take_labels: bool = False, auto_wiring: bool = False
@@ -49,13 +51,13 @@ class SequentialModule(BaseModule):
             raise TypeError(f"expected one of modtrain's modules, but got {module!r}")
         if module is self or module in self._modules:
             raise ValueError("a module can be in the chain only once")
-        parts = self._parts() + module._parts()
-        if len(parts) > 1 and any(part.symbol is None for part in parts):
+        leaves = _leaves(self) + _leaves(module)
+        if len(leaves) > 1 and any(leaf.symbol is None for leaf in leaves):
             raise UnsupportedError(
                 "a PyTorch or Flax model passes on the gradient of a mean, and a symbol that of a "
                 "sum, so they cannot share a chain with another Module. Compose them as one model."
             )
-        self._stages.append(Stage(module, take_labels, auto_wiring))
+        self._stages.append(_Stage(module, take_labels, auto_wiring))
         self.binded = self.params_initialized = self.optimizer_initialized = False
         return self
 
@@ -77,7 +79,7 @@ class SequentialModule(BaseModule):
         if not self._stages:
             raise CallOrderError("call add() before bind()")
         data, labels = as_descs(data_shapes), as_descs(label_shapes)
-        self.binded, self._joined, inputs = False, None, data
+        self.binded, self._concatenated, inputs = False, None, data
         for stage in self._stages:
             stage.module.bind(
                 data_shapes=stage.wired(inputs),
@@ -108,7 +110,7 @@ class SequentialModule(BaseModule):
         given = initializer, arg_params, aux_params, allow_missing, force_init, allow_extra
         ready = [module for module in self._modules if module.params_initialized]
         before = [(module, module.get_params()) for module in ready if force_init]
-        owners = [m for m in self._modules if any(part._param_names for part in m._parts())]
+        owners = [m for m in self._modules if any(leaf._param_names for leaf in _leaves(m))]
         last = owners[-1] if owners else None
         try:
             for module in self._modules:
@@ -116,8 +118,8 @@ class SequentialModule(BaseModule):
                     module.init_params(*given, **options if module is last else {})
             held = self._merged_params()
             if initializer is None and allow_missing and not allow_extra:
-                parameters.check_known(arg_params, held[0], "parameter")
-                parameters.check_known(aux_params, held[1], "auxiliary state")
+                check_known(arg_params, held[0], "parameter")
+                check_known(aux_params, held[1], "auxiliary state")
         except ModtrainError:
             for module in self._modules:
                 module.params_initialized = module in ready
@@ -151,18 +153,18 @@ class SequentialModule(BaseModule):
     def averaged(self) -> Iterator[None]:
         """As `Module.averaged`."""
         with ExitStack() as stack:
-            for part in self._parts():
-                stack.enter_context(part.averaged())
+            for leaf in _leaves(self):
+                stack.enter_context(leaf.averaged())
             yield
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Run one batch, or a list with one for each device of the first module."""
         self._require("forward", params=True)
         batch = read_batch(data_batch, self._inputs())
-        joined = Joined(batch)
+        whole = ConcatenatedBatch(batch)
         for before, stage in zip([None, *self._stages], self._stages, strict=False):
-            stage.forward(batch, joined, before, is_train)
-        self._joined = joined
+            stage.forward(batch, whole, before, is_train)
+        self._concatenated = whole
 
     def backward(self, out_grads: Any = None) -> None:
         self._require("backward", params=True)
@@ -173,7 +175,7 @@ class SequentialModule(BaseModule):
 
     def update(self) -> None:
         self._require("update", params=True, optimizer=True)
-        with together([part._optimizing for part in self._parts()]):
+        with ParameterUpdate.jointly([update for _, update in self._model_parts()]):
             for module in self._modules:
                 module.update()
 
@@ -187,11 +189,11 @@ class SequentialModule(BaseModule):
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         """Add the outputs of each module that takes labels to a metric."""
-        if self._joined is None:
+        if self._concatenated is None:
             raise CallOrderError("there are no outputs yet: call forward() first")
         for stage in self._stages:
             if stage.take_labels:
-                stage.update_metric(eval_metric, labels, pre_sliced, self._joined)
+                stage.update_metric(eval_metric, labels, pre_sliced, self._concatenated)
 
     def install_monitor(self, mon: Any) -> None:
         self._require("install_monitor")
@@ -249,12 +251,18 @@ class SequentialModule(BaseModule):
         """Each module, with those of the `options` that it takes."""
         wanted = [*options, *["several workers"] * (as_kvstore(kvstore).num_workers > 1)]
         for module in self._modules if wanted else ():
-            if not module._parts() and any(module.get_params()):
+            if not _leaves(module) and any(module.get_params()):
                 raise UnsupportedError(
                     f"{wanted[0]} cannot cover the parameters that a {type(module).__name__} keeps"
                 )
-        number_parameters([part._exec_group for part in self._parts()], optimizer)
-        return [(module, options if module._parts() else {}) for module in self._modules]
+        # Distinct indices, so that one optimizer can serve all the modules.
+        models, names = [model for model, _ in self._model_parts()], dict[int, str]()
+        for model in models:
+            model.first_index = models[0].first_index + len(names)
+            names |= model.indexed_names
+        if is_instance(optimizer):
+            optimizer.idx2name = optimizer.idx2name or names
+        return [(module, options if _leaves(module) else {}) for module in self._modules]
 
     def _inputs(self) -> InputSpec:
         if not self.binded:
@@ -270,7 +278,7 @@ class SequentialModule(BaseModule):
         if force or not (self.binded and self.for_training):
             super()._bind_to_train(data, labels, force or self.binded)
         elif (data, labels) != (self._data_shapes, self._label_shapes) and not any(
-            part._exec_group.row_flow.fixed_size for part in self._parts()
+            leaf._exec_group.row_flow.fixed_size for leaf in _leaves(self)
         ):
             self.bind(data, labels, True, self.inputs_need_grad, True, grad_req=self._grad_req)
 
@@ -280,27 +288,151 @@ class SequentialModule(BaseModule):
         for module, own in self._ready_to_optimize(kvstore, optimizer, options):
             module._retune_optimizer(kvstore, optimizer, settings, **own)
 
-    def _parts(self) -> list[Module]:
-        return [part for module in self._modules for part in module._parts()]
+    def _model_parts(self) -> list[ModelPart]:
+        return [part for module in self._modules for part in module._model_parts()]
 
-    def _progress(self) -> Any:
-        return [module._progress() for module in self._modules]
+    def _publish_params(self) -> None:
+        for module in self._modules:
+            module._publish_params()
 
-    def _resume(self, progress: Any) -> None:
-        for module, own in zip(self._modules, progress or (), strict=False):
-            module._resume(own)
+    def _buckets_state_dict(self) -> Any:
+        return [module._buckets_state_dict() for module in self._modules]
+
+    def _load_buckets_state_dict(self, state: Any) -> None:
+        for module, own in zip(self._modules, state or (), strict=False):
+            module._load_buckets_state_dict(own)
 
     def _rows_to_run(self, batch: Batch) -> Batch:
-        uncut = [part for part in self._parts() if part._exec_group.row_flow.obstacle]
+        uncut = [leaf for leaf in _leaves(self) if leaf._exec_group.row_flow.obstacle]
         if not uncut:
             return batch.without_padding()
-        return max(uncut, key=lambda part: part._exec_group.row_flow.fixed_size)._rows_to_run(batch)
+        return max(uncut, key=lambda leaf: leaf._exec_group.row_flow.fixed_size)._rows_to_run(batch)
 
     def _drop_padded_rows(self, outputs: list[Any]) -> list[Any]:
-        last, joined = self._stages[-1], self._joined
-        if joined is None or last.knows_padding(joined):
+        last, whole = self._stages[-1], self._concatenated
+        if whole is None or last.knows_padding(whole):
             return last.module._drop_padded_rows(outputs)
-        return [joined.real_rows(out, self._output_axis(i)) for i, out in enumerate(outputs)]
+        return [whole.real_rows(out, self._output_axis(i)) for i, out in enumerate(outputs)]
 
     def _output_axis(self, output: int) -> int:
         return self._modules[-1]._output_axis(output)
+
+
+@dataclass
+class _Stage:
+    """One module of a chain, and how a batch is handed to it."""
+
+    module: BaseModule
+    take_labels: bool = False
+    auto_wiring: bool = False
+    got_list: bool = False
+    """Whether the last batch reached it as a list, with an element for each of its devices."""
+
+    def wired(self, descs: Sequence[DataDesc]) -> list[DataDesc]:
+        """The inputs that the stage gets, under the names that it is to bind."""
+        names = self.module.data_names
+        if not self.auto_wiring:
+            if sorted(given := [desc.name for desc in descs]) != sorted(names):
+                raise ShapeError(
+                    f"a module with the data_names {names} would be given {given}. Rename them, "
+                    "or add it with auto_wiring=True to match them by position."
+                )
+            return list(descs)
+        if len(names) != len(descs):
+            raise ShapeError(f"cannot wire {[d.name for d in descs]} to the data_names {names}")
+        return [DataDesc(n, d.shape, d.dtype, d.layout) for n, d in zip(names, descs, strict=True)]
+
+    def output_descs(self) -> list[DataDesc]:
+        """The bound outputs, each with the layout that says where its rows are."""
+        axes = map(self.module._output_axis, range(len(self.module.output_names)))
+        return [
+            DataDesc(name, shape, layout="T" * axis + "N" if axis else "NCHW")
+            for (name, shape, *_), axis in zip(self.module.output_shapes, axes, strict=True)
+        ]
+
+    def forward(
+        self, batch: Batch, whole: ConcatenatedBatch, before: _Stage | None, is_train: bool | None
+    ) -> None:
+        """Run on the outputs of the stage `before`, or as the first, on the data of `batch`.
+
+        A list stays one for as long as each stage has a device for each of its elements.
+        """
+        leaves = _leaves(self.module)
+        has_devices = bool(leaves) and len(leaves[0]._context) == len(batch.shards)
+        shards = None
+        if batch.pre_sliced and before is None and leaves:
+            shards = [shard.data for shard in batch.shards]
+        elif has_devices and before is not None and before.got_list:
+            shards = before._shards(whole)
+
+        if shards is not None:
+            given: Any = [
+                self._batch(shard, data, shard.labels, shard.pad)
+                for shard, data in zip(batch.shards, shards, strict=True)
+            ]
+        else:
+            first, labels = batch.shards[0], batch.labels
+            if batch.pre_sliced or not leaves:
+                labels = whole.labels(labels, batch.pre_sliced) if self.take_labels else ()
+            if before is None:
+                data, pad = first.data if leaves else whole.data(batch), whole.pad
+            else:
+                data = before.module.get_outputs()
+                pad = whole.pad * whole.matches(data[0], before.module._output_axis(0))
+            given = self._batch(first, data, labels, pad)
+        self.module.forward(given, is_train=is_train)
+        self.got_list = shards is not None
+        if isinstance(self.module, PythonModule):
+            self.module._concatenated = whole
+
+    def update_metric(
+        self, metric: Any, labels: Any, pre_sliced: bool, whole: ConcatenatedBatch
+    ) -> None:
+        if pre_sliced and self.got_list:
+            self.module.update_metric(metric, labels, pre_sliced=True)
+            return
+        if pre_sliced:
+            labels = whole.labels(labels, pre_sliced)
+        if self.knows_padding(whole) or isinstance(self.module, PythonModule):
+            self.module.update_metric(metric, labels)
+        else:
+            update_metric_without_padding(self.module, metric, labels, whole)
+
+    def knows_padding(self, whole: ConcatenatedBatch) -> bool:
+        """Whether the module can tell, by itself, which of its rows are padding."""
+        if whole.has_inner_padding:
+            return self.got_list
+        return not whole.pad or bool(_leaves(self.module))
+
+    def _shards(self, whole: ConcatenatedBatch) -> list[Sequence[Any]] | None:
+        """Each device's outputs, unless their rows are no longer those of its batch."""
+        outputs = self.module.get_outputs(merge_multi_context=False)
+        for output, arrays in enumerate(outputs):
+            axis = self.module._output_axis(output)
+            if [array.shape[axis] for array in arrays] != whole.rows:
+                return None
+        return list(zip(*outputs, strict=True))
+
+    def _batch(self, shard: Any, data: Sequence[Any], labels: Sequence[Any], pad: int) -> Any:
+        batch = refilled(shard, data, labels if self.take_labels else (), pad)
+        batch.provide_data = _described(self.module.data_shapes, batch.data)
+        batch.provide_label = _described(self.module.label_shapes, batch.label)
+        return batch
+
+
+def _leaves(module: BaseModule) -> list[Module]:
+    """The `Module`s that hold the parameters of `module`."""
+    if isinstance(module, SequentialModule):
+        return [leaf for member in module._modules for leaf in _leaves(member)]
+    if isinstance(module, BucketingModule):
+        return [module._buckets.default]
+    return [module] if isinstance(module, Module) else []
+
+
+def _described(bound: Any, arrays: Sequence[Any] | None) -> list[DataDesc] | None:
+    if not (bound and arrays):
+        return None
+    return [
+        DataDesc(desc[0], getattr(array, "shape", ()), layout=getattr(desc, "layout", "NCHW"))
+        for desc, array in zip(bound, arrays, strict=False)
+    ]

@@ -25,42 +25,42 @@ from .streaming import StreamingMetric
 __all__: list[str] = []
 
 
-class SharedMetric:
-    """`metric`, counted by all `workers`. Every method is theirs to call together.
+class DistributedMetric:
+    """`metric`, counted by all workers of `process_group`. Every method is theirs to call together.
 
-    `update_metric` is given `stand_in`, and `exchange` follows it.
+    `update_metric` is given `local`, and `all_gather` follows it.
     """
 
-    def __init__(self, metric: Any, workers: ProcessGroup) -> None:
+    def __init__(self, metric: Any, process_group: ProcessGroup) -> None:
         self.metric = metric
-        self._workers = workers
+        self._process_group = process_group
         self._built_in: list[StreamingMetric] = []
         self._relays: list[_Relay] = []
-        mirror = self._mirror(metric) if workers.size > 1 else metric
-        self.stand_in = mirror if self._relays else metric
+        mirror = self._mirror(metric) if process_group.size > 1 else metric
+        self.local = mirror if self._relays else metric
 
-    def exchange(self) -> None:
+    def all_gather(self) -> None:
         """Give the users' metrics this step's rows from all workers."""
         if self._relays:
-            gathered = self._workers.all_gather_object(
+            gathered = self._process_group.all_gather_object(
                 [relay.take_calls() for relay in self._relays]
             )
             for relay, calls in zip(self._relays, zip(*gathered, strict=True), strict=True):
                 relay.deliver(calls)
 
-    def pool(self) -> list[Tallies]:
+    def all_reduce(self) -> list[Tallies]:
         """Add the other workers' counts, at the end of a pass. Returns this worker's own."""
         own = [tallies(metric) for metric in self._built_in]
         if own:
-            shares = zip(*self._workers.all_gather_object(own), strict=True)
+            shares = zip(*self._process_group.all_gather_object(own), strict=True)
             for metric, share in zip(self._built_in, shares, strict=True):
                 set_tallies(metric, merged(metric, share))
         return own
 
     @contextmanager
-    def pooled(self) -> Iterator[None]:
+    def all_reduced(self) -> Iterator[None]:
         """Within `with`, the metric covers all workers. After it, the pass can go on."""
-        own = self.pool()
+        own = self.all_reduce()
         try:
             yield
         finally:
@@ -83,7 +83,7 @@ class SharedMetric:
 
 Arrays = dict[Any, torch.Tensor]
 # Whether it was `update_dict`, the labels, the outputs, and the value of `about_model`.
-Call = tuple[bool, Arrays, Arrays, Any]
+_Update = tuple[bool, Arrays, Arrays, Any]
 
 
 class _Relay(EvalMetric):
@@ -92,7 +92,7 @@ class _Relay(EvalMetric):
     def __init__(self, metric: Any) -> None:
         super().__init__(getattr(metric, "name", "relay"))
         self._metric = metric
-        self._calls: list[Call] = []
+        self._calls: list[_Update] = []
 
     def update(self, labels: Any, preds: Any) -> None:
         self._hold(False, *(dict(enumerate(as_list(side))) for side in (labels, preds)))
@@ -100,11 +100,11 @@ class _Relay(EvalMetric):
     def update_dict(self, label: Mapping[str, Any], pred: Mapping[str, Any]) -> None:
         self._hold(True, label, pred)
 
-    def take_calls(self) -> list[Call]:
+    def take_calls(self) -> list[_Update]:
         calls, self._calls = self._calls, []
         return calls
 
-    def deliver(self, by_worker: Sequence[list[Call]]) -> None:
+    def deliver(self, by_worker: Sequence[list[_Update]]) -> None:
         for alike in zip_longest(*by_worker):
             for call in _joined([call for call in alike if call]):
                 copy_context().run(self._make, *call)
@@ -126,7 +126,7 @@ class _Relay(EvalMetric):
         self._calls.append((by_name, labels, preds, about_model.get()))
 
 
-def _joined(calls: list[Call]) -> list[Call]:
+def _joined(calls: list[_Update]) -> list[_Update]:
     """One call with the rows of all, unless their arrays differ in more than the first axis."""
     forms = {tuple(t.shape[1:] for side in call[1:3] for t in side.values()) for call in calls}
     if len(forms) > 1:

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from ..batch.normalise import InputSpec
-from ..batch.split import Form, Sharding
 from ..context import Context
 from ..engine.base import Engine, Executor
 from ..engine.plan import Plan
 from ..engine.replica import Replica, lay_out
-from ..errors import ParameterError, ShapeError
+from ..errors import ParameterError, ShapeError, UnsupportedError
 from ..symbol.outline import Shape
-from .spread import Spread
+from .scatter_gather import BatchSplit, Signature
 
 SHAPES_PER_DEVICE = 8
 """How many bound shapes a device keeps. The least recently used goes first."""
@@ -23,7 +22,7 @@ SHAPES_PER_DEVICE = 8
 Shapes = Mapping[str, Shape]
 
 
-class Binder:
+class ExecutorCache:
     """Binds `engine`'s model at the `usual` shapes of each device, and at others as they come.
 
     With `replicas`, it binds onto those arrays and not new ones.
@@ -49,32 +48,28 @@ class Binder:
         self._grad_req = grad_req
         self._input_names = [name for name in engine.arg_names if name not in param_names]
         self._cache: list[OrderedDict[Any, Executor]] = [OrderedDict() for _ in contexts]
-        self._latest: Spread | None = None
+        self._latest: BatchSplit | None = None
 
         devices = engine.devices = [engine.device(context) for context in contexts]
         plan = self._plan(usual[0], contexts[0])
         if replicas is None:
             in_order = sorted(param_names, key=lambda n: (n in fixed_param_names, not _decays(n)))
-            params, aux = (
-                lay_out({name: plan.states[name] for name in names}, engine.strides, plan.dtypes)
-                for names in (in_order, engine.aux_names)
-            )
+            params = lay_out({n: plan.states[n] for n in in_order}, engine.strides, plan.dtypes)
+            aux = lay_out({n: plan.states[n] for n in engine.aux_names}, engine.strides, {})
             replicas = [
                 Replica(*place, params, aux) for place in zip(contexts, devices, strict=True)
             ]
         self.replicas = replicas
+        for name, param in replicas[0].params.items():
+            if param.dtype is not torch.float32 and grad_req.get(name, "null") != "null":
+                raise UnsupportedError(f"'{name}' is {param.dtype}, and only float32 is trained")
 
-    def spread(self, form: Form) -> Spread:
-        """Where batches of this form run. One like the last needs no checks and no decisions."""
-        if self._latest is None or form != self._latest.sharding.form:
-            sharding = Sharding(form, self._inputs, self._contexts, self._workload)
-            busy = {
-                device: self.executor(device, sharding.shapes[device])
-                for device, rows in enumerate(sharding.rows)
-                if rows
-            }
-            labels = [name for name in self._input_names if name not in self._state_names]
-            self._latest = Spread(sharding, busy, labels)
+    def split(self, signature: Signature) -> BatchSplit:
+        """Where batches of this signature run. One like the last needs no checks."""
+        if self._latest is None or signature != self._latest.signature:
+            self._latest = BatchSplit(
+                signature, self._inputs, self._contexts, self._workload, self.executor
+            )
         return self._latest
 
     def executor(self, device: int, shapes: Shapes) -> Executor:
@@ -105,9 +100,9 @@ class Binder:
             for executor in cache.values():
                 executor.release()
 
-    def progress(self, device: int) -> list[tuple[Any, Any]]:
-        """The shapes that a device has bound, the latest last, and their executors' progress."""
-        return [(key, executor.state_dict()) for key, executor in self._cache[device].items()]
+    def state_dict(self) -> list[list[tuple[Any, Any]]]:
+        """The shapes that each device has bound, the latest last, with their executors' states."""
+        return [[(key, each.state_dict()) for key, each in cache.items()] for cache in self._cache]
 
     def _plan(self, shapes: Shapes, context: Context) -> Plan:
         try:

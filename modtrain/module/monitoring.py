@@ -16,7 +16,7 @@ from ..symbol.internals import Internals
 _internals: WeakKeyDictionary[Engine, Internals] = WeakKeyDictionary()
 
 
-def internal_outputs(
+def _internal_outputs(
     executor: Executor, is_train: bool, *, with_inputs: bool = False
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each layer's outputs, by name, for the inputs that `executor` has loaded.
@@ -27,20 +27,20 @@ def internal_outputs(
     return _internals_of(executor.engine).outputs(variables, is_train, with_inputs=with_inputs)
 
 
-def install(monitor: Any, watches: list["Watch"], group: Callable[[], Any]) -> None:
-    """Have `monitor` watch each device of the current `group()`, unless `watches` has it."""
+def install(monitor: Any, hooks: list["MonitorHook"], group: Callable[[], Any]) -> None:
+    """Have `monitor` watch each device of the current `group()`, unless `hooks` has it."""
     if not hasattr(monitor, "install"):
         raise TypeError(f"monitor must be a Monitor, but is {monitor!r}")
-    if any(watch.monitor is monitor for watch in watches):
+    if any(hook.monitor is monitor for hook in hooks):
         return
     _internals_of(group().engine)
-    kind = _MXNetWatch if is_mxnet(monitor, "monitor.Monitor") else Watch
+    kind = _MXNetMonitorHook if is_mxnet(monitor, "monitor.Monitor") else MonitorHook
     for device in range(len(group().execs)):
-        watches.append(kind(monitor, group, device))
-        monitor.install(watches[-1])
+        hooks.append(kind(monitor, group, device))
+        monitor.install(hooks[-1])
 
 
-class Watch:
+class MonitorHook:
     """One device, whichever executor its shape or bucket calls for."""
 
     def __init__(self, monitor: Any, group: Callable[[], Any], device: int) -> None:
@@ -51,9 +51,11 @@ class Watch:
     def set_monitor_callback(self, callback: Any, monitor_all: bool = False) -> None:
         self._callback, self._with_inputs = callback, monitor_all
 
-    def before_forward(self, device: int, executor: Executor, is_train: bool) -> None:
+    def __call__(self, device: int, executor: Executor, is_train: bool) -> None:
         if device == self._device and self._callback is not None:
-            for name, tensor in internal_outputs(executor, is_train, with_inputs=self._with_inputs):
+            for name, tensor in _internal_outputs(
+                executor, is_train, with_inputs=self._with_inputs
+            ):
                 self._callback(name, self._copy(executor, tensor))
 
     @property
@@ -75,15 +77,15 @@ class Watch:
         return executor.engine.result(tensor.clone(), executor.replica.context)
 
 
-class _MXNetWatch(Watch):
+class _MXNetMonitorHook(MonitorHook):
     """For real MXNet's `Monitor`, whose own callback takes a C handle."""
 
     def set_monitor_callback(self, callback: Any, monitor_all: bool = False) -> None:
         super().set_monitor_callback(self._enqueue, monitor_all)
 
-    def before_forward(self, device: int, executor: Executor, is_train: bool) -> None:
+    def __call__(self, device: int, executor: Executor, is_train: bool) -> None:
         if self.monitor.activated:
-            super().before_forward(device, executor, is_train)
+            super().__call__(device, executor, is_train)
 
     @property
     def _symbol(self) -> Any:

@@ -1,0 +1,1 @@
+"""Data parallelism: one model on many devices and processes. Scatter, gather, reduce, update."""

@@ -1,0 +1,371 @@
+"""One executor for each device, driven as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._cuda import to_device
+from ..batch.data_batch import DataDesc
+from ..batch.normalise import Batch, InputSpec, is_array, read_batch
+from ..batch.split import count_rows, shard_shapes, split_rows
+from ..context import Context
+from ..engine.base import Engine, Executor
+from ..engine.losses import share_out
+from ..engine.replica import Replica
+from ..engine.transfer import fill
+from ..errors import CallOrderError, LabelError, ParameterError, ShapeError
+from ..ndarray.interop import as_tensor
+from . import metrics
+from .communicator import Communicator, mean
+from .executor_cache import ExecutorCache
+from .label_check import LabelCheck
+from .scatter_gather import BatchSplit, Tensors, unpack
+
+ForwardHook = Callable[[int, Executor, bool], None]
+"""Called with a device's position, its loaded executor and `is_train`, before each pass."""
+
+
+class NextBatch(NamedTuple):
+    """What a loop has read for the coming `forward`, where no script's code gets to change it."""
+
+    batch: Batch
+    is_handed_over: bool
+    """Whether its iterator is done with it too, so that a GPU may read it at leisure."""
+
+
+class DataParallel:
+    """Runs `engine`'s model on several devices, each with a replica and its own rows of a batch.
+
+    It leaves each device's gradients in its replica, for `ParameterUpdate` to reduce.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        contexts: list[Context],
+        workload: tuple[float, ...],
+        *,
+        data_names: list[str],
+        label_names: Sequence[str],
+        state_names: list[str],
+        param_names: list[str],
+        fixed_param_names: list[str],
+        grad_req: dict[str, str],
+        for_training: bool,
+    ) -> None:
+        self.engine, self.contexts, self.workload = engine, contexts, workload
+        self.data_names, self.state_names = data_names, state_names
+        self.param_names, self.fixed_param_names = param_names, fixed_param_names
+        self.grad_req, self.for_training = grad_req, for_training
+        others = {*param_names, *data_names, *state_names}
+        self._graph_labels = [name for name in engine.arg_names if name not in others]
+        self._label_names = tuple(label_names or self._graph_labels)
+        self.first_index = 0
+        """The optimizer's index for the first parameter."""
+        self.hooks: Sequence[ForwardHook] = ()
+        self.label_check = LabelCheck()
+        self.next_batch: NextBatch | None = None
+        self._labels_are_handed_over = False
+        self.inputs, self.replicas = InputSpec((), ()), list[Replica]()
+        self._cache: ExecutorCache
+
+    def bind(
+        self, data: list[DataDesc], labels: list[DataDesc], replicas: list[Replica] | None
+    ) -> None:
+        """Bind for this global batch: on `replicas`, or else on new ones."""
+        inputs = InputSpec.described_by(data, labels, self._label_names)
+        shapes = {desc.name: desc.shape for desc in (*data, *labels)}
+        if empty := [name for name, shape in shapes.items() if min(shape, default=0) < 1]:
+            raise ShapeError(f"cannot bind input '{empty[0]}' to the shape {shapes[empty[0]]}")
+        rows = split_rows(count_rows(shapes, inputs), self.workload)
+        usual = [shard_shapes(shapes, inputs, count or max(rows)) for count in rows]
+        # The same shapes keep their executors, which may have been compiled by now.
+        if replicas is self.replicas and (inputs, usual) == (self.inputs, self._cache.usual):
+            cache = self._cache
+        else:
+            cache = ExecutorCache(
+                self.engine,
+                self.contexts,
+                self.workload,
+                inputs,
+                usual,
+                self.param_names,
+                self.fixed_param_names,
+                self.grad_req,
+                replicas,
+                self.state_names,
+            )
+        self.execs = [cache.executor(device, shapes) for device, shapes in enumerate(usual)]
+        self._cache, self.replicas, self.inputs = cache, list(cache.replicas), inputs
+        self.bound_descs, self.bound_rows, self.batch_size = (data, labels), rows, sum(rows)
+        self.row_flow = self.execs[0].plan.rows
+        self.split = cache.split((False, [(0, [desc.shape for desc in (*data, *labels)])]))
+        """Of the last batch, or else of the bound one."""
+        self._last_pass: str | None = None
+        self._has_input_grads = False
+
+    # A step
+
+    def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
+        """Run the rows as given, padding included. Nothing changes if the batch is refused."""
+        is_train = self.for_training if is_train is None else bool(is_train)
+        self.engine.wait()
+        split, check_labels = self._scatter(data_batch, is_train)
+        for device, executor in split.executors.items():
+            for hook in self.hooks:
+                hook(device, executor, is_train)
+            executor.forward(is_train)
+        for check in check_labels:
+            check()
+        self.engine.wait()
+        self.split, self._last_pass = split, "train" if is_train else "predict"
+
+    def backward(self, out_grads: Any = None) -> None:
+        """Give each device the gradient of its own rows, from the losses and `out_grads`."""
+        if not self.for_training:
+            raise CallOrderError("backward() needs a module bound with for_training=True")
+        if self._last_pass != "train":
+            raise CallOrderError("call forward(batch, is_train=True) before backward()")
+        self._require_labels(self.split)
+        engine, active = self.engine, self.split.executors
+        shares = {} if out_grads is None else self._scatter_out_grads(out_grads)
+        if engine.averages_loss and (terms := [e.term for e in active.values() if e.term]):
+            self.replicas[0].loss_weight = share_out(terms)
+        engine.wait()
+        for device, executor in enumerate(self.execs):
+            if device in active:
+                executor.backward(shares.get(device, []))
+            else:
+                executor.skip_backward()
+        engine.wait()
+        self.replicas[0].has_gradients = self._has_input_grads = True
+
+    def run_fused(self, data_batch: Any, step: Callable[[Sequence[Executor]], None]) -> None:
+        """Run an engine's `fused_train_step`, in the place of `forward`, `backward` and update."""
+        split, check_labels = self._scatter(data_batch, is_train=True)
+        step(list(split.executors.values()))
+        for check in check_labels:
+            check()
+        self.split, self._last_pass, self.replicas[0].has_gradients = split, "train", True
+
+    def skip_batch(self) -> None:
+        """Leave the gradients of a step in which only other processes have rows."""
+        self.engine.wait()
+        for executor in self.execs:
+            executor.skip_backward()
+        self.replicas[0].has_gradients, self.replicas[0].loss_weight = True, 0
+
+    def flat_gradients(self) -> list[Tensor]:
+        """Each device's own."""
+        if not any(replica.has_gradients for replica in self.replicas):
+            raise CallOrderError("call forward() and backward() before update()")
+        self.engine.wait()
+        return [replica.grads.flat for replica in self.replicas]
+
+    def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
+        """Add the last forward pass to `eval_metric`, leaving padded rows out."""
+        split = self._last_split()
+        by_device = split.scatter_labels(labels, pre_sliced)
+        # A training pass has checked its labels already.
+        check = None if self._last_pass == "train" else self.label_check
+        handed_over, self._labels_are_handed_over = self._labels_are_handed_over, False
+        metrics.update_metric(eval_metric, split, by_device, check, handed_over)
+
+    def release(self) -> None:
+        """Another bucket is taking over: let go of the last pass, and so of its memory."""
+        self._cache.release()
+        self._last_pass, self._has_input_grads = None, False
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [replica.device for replica in self.replicas]
+
+    @property
+    def indexed_names(self) -> dict[int, str]:
+        """The parameters, by the index that the optimizer knows them by."""
+        return dict(enumerate(self.param_names, self.first_index))
+
+    @property
+    def loss_weight(self) -> float | Tensor | None:
+        """Over how many rows or labels the gradients are a mean; None if they are a sum."""
+        return self.replicas[0].loss_weight if self.engine.averages_loss else None
+
+    # Parameters and state
+
+    def read_params(self) -> tuple[Tensors, Tensors]:
+        """Host copies of the first device's parameters, and of the mean of the auxiliary states."""
+        self.engine.wait()
+        self.label_check.settle()
+        first = self.replicas[0]
+        # One transfer for each buffer, not one for each array.
+        params = [buffer.cpu() for buffer in first.params.buffers]
+        aux = mean([buffer.cpu() for buffer in self._aux_buffers])
+        return first.params.copies(params, self.param_names), first.aux.copies(
+            [aux], self.engine.aux_names
+        )
+
+    def write_params(self, params: Tensors, aux: Tensors) -> None:
+        """Copy these values to every device: all of them or, if one does not fit, none."""
+        for values, held in ((params, self.replicas[0].params), (aux, self.replicas[0].aux)):
+            for name, value in values.items():
+                if value.shape != held[name].shape:
+                    raise ShapeError(
+                        f"'{name}' was given with shape {tuple(value.shape)}, but the model needs "
+                        f"{tuple(held[name].shape)}. To fine-tune with a new last layer, pass "
+                        "drop_last_layer=True. To start another layer afresh, leave it out and "
+                        "pass allow_missing=True."
+                    )
+        self.engine.wait()
+        # A value may be a live array that an earlier copy would overwrite.
+        params, aux = ({name: value.clone() for name, value in v.items()} for v in (params, aux))
+        for replica in self.replicas:
+            for values, held in ((params, replica.params), (aux, replica.aux)):
+                for name, value in values.items():
+                    held[name].copy_(value)
+
+    def sync_params(self, communicator: Communicator) -> None:
+        """Give every process the parameters and auxiliary states of rank 0."""
+        if (process_group := communicator.process_group).size == 1:
+            return
+        first = self.replicas[0]
+        models = process_group.all_gather_object(
+            [dict(first.params.slices), dict(first.aux.slices)]
+        )
+        if odd := [rank for rank, model in enumerate(models) if model != models[0]]:
+            raise ParameterError(f"worker {odd[0]} has another model, or engine, than worker 0")
+        self.engine.wait()
+        held = [[*replica.params.buffers, replica.aux.flat] for replica in self.replicas]
+        for buffers in zip(*held, strict=True):
+            communicator.broadcast(buffers, from_rank_zero=True)
+
+    def average_aux(self, communicator: Communicator) -> None:
+        """Give every device of every process the mean of their BatchNorm statistics."""
+        self.engine.wait()
+        communicator.average(self._aux_buffers)
+
+    @contextmanager
+    def aux_averaged(self, communicator: Communicator) -> Iterator[None]:
+        """`average_aux`, and after `with`, each device has its own statistics again."""
+        own = self._read_aux()
+        try:
+            communicator.average(self._aux_buffers)
+            yield
+        finally:
+            self._write_aux(own)
+
+    def set_loss_scale(self, scale: Tensor) -> None:
+        for replica in self.replicas:
+            replica.loss_scale.copy_(scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What differs between this process's devices."""
+        return {
+            "aux": self._read_aux(),
+            "executors": self.executors_state_dict(),
+            "carried": [replica.carried for replica in self.replicas],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """It is passed over unless it is of as many devices. The mean then has to do."""
+        if len(state["aux"]) == len(self.replicas):
+            self._write_aux(state["aux"])
+            self.load_executors_state_dict(state["executors"])
+            for replica, carried in zip(self.replicas, state["carried"], strict=True):
+                for key, value in carried.items():
+                    replica.carried.setdefault(key, value.to(replica.device)).copy_(value)
+
+    def executors_state_dict(self) -> list[Any]:
+        """What decides each shape's execution mode, and so how a resumed run rounds."""
+        return self._cache.state_dict()
+
+    def load_executors_state_dict(self, progress: Sequence[Any]) -> None:
+        for device, bound in enumerate(progress):
+            for shapes, own in bound:
+                # Another engine has nothing to go on from, and other inputs may not fit.
+                with suppress(ShapeError, KeyError):
+                    if own is not None:
+                        self.execs[device] = self._cache.executor(device, dict(shapes))
+                        self.execs[device].load_state_dict(own)
+
+    def _scatter(
+        self, data_batch: Any, is_train: bool
+    ) -> tuple[BatchSplit, list[Callable[[], None]]]:
+        """Check a batch, and load each device's shard. Labels on a GPU are left to check later."""
+        read, self.next_batch = self.next_batch, None
+        if (
+            read is None
+            or read.batch.source is not data_batch
+            or read.batch.inputs is not self.inputs
+        ):
+            needs_labels = is_train and bool(self._graph_labels)
+            read = NextBatch(
+                read_batch(data_batch, self.inputs, labels_optional=not needs_labels), False
+            )
+        arrays, signature = unpack(read.batch)
+        split = self._cache.split(signature)
+        shards = split.scatter(arrays)
+        later: list[Callable[[], None]] = []
+        if is_train:
+            if self.bound_descs[1] or self.engine.averages_loss:
+                self._require_labels(split)
+            for device, executor in split.executors.items():
+                if on_gpu := self.label_check.check(executor, shards[device]):
+                    later.append(
+                        partial(self.label_check.watch_loaded, on_gpu, shards[device], executor)
+                    )
+            if len(self.replicas) == 1:
+                for name in self.engine.unit_params:
+                    self.replicas[0].params[name].fill_(1)
+
+        copies = []
+        for device, executor in split.executors.items():
+            if executor is not self.execs[device]:
+                self.execs[device].free_activations()
+                self.execs[device] = executor
+            copies += executor.start_step(shards[device])
+        # All before any pass, as a copy out of a GPU is queued behind that GPU's own work.
+        fill(copies, handed_over=read.is_handed_over)
+        self._labels_are_handed_over = read.is_handed_over
+        return split, later
+
+    def _scatter_out_grads(self, out_grads: Any) -> dict[int, list[Tensor]]:
+        shares: dict[int, list[Tensor]] = {device: [] for device in self.split.executors}
+        names = self.engine.output_names
+        out_grads = [out_grads] if is_array(out_grads) else out_grads or ()
+        if out_grads and len(out_grads) != len(names):
+            raise ShapeError(f"got {len(out_grads)} out_grads for the outputs {names}")
+        for output, grad in enumerate(out_grads):
+            pieces = self.split.scatter_out_grad(as_tensor(grad), output, names[output])
+            for (device, share), piece in zip(shares.items(), pieces, strict=True):
+                share.append(to_device(piece, self.replicas[device].device))
+        return shares
+
+    def _require_labels(self, split: BatchSplit) -> None:
+        if missing := [name for name in self._graph_labels if name not in split.first_shapes]:
+            raise LabelError(
+                f"training needs the labels {missing}, but the batch has none for them. Give the "
+                "batch labels and list them in label_names, or pass is_train=False to predict."
+            )
+
+    def _last_split(self) -> BatchSplit:
+        if self._last_pass is None:
+            raise CallOrderError("there are no outputs yet: call forward() first")
+        return self.split
+
+    @property
+    def _aux_buffers(self) -> list[Tensor]:
+        return [replica.aux.flat for replica in self.replicas]
+
+    def _read_aux(self) -> list[Tensor]:
+        self.engine.wait()
+        return [buffer.to("cpu", copy=True) for buffer in self._aux_buffers]
+
+    def _write_aux(self, values: Sequence[Tensor]) -> None:
+        for buffer, own in zip(self._aux_buffers, values, strict=True):
+            buffer.copy_(own)

@@ -1,0 +1,206 @@
+"""A run's checkpoints: what one holds, when it is taken, and how the run goes on from it."""
+
+import logging
+import signal
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from .. import random
+from .._distributed import ProcessGroup
+from ..callback import Callback, Checkpoint, Run
+from ..callback.base import callbacks_state_dict, load_callbacks_state_dict
+from ..callback.signals import HeldSignals
+from ..checkpoint.objects import load_metric_state_dict, metric_state_dict
+from ..checkpoint.tree import freeze, thaw
+from ..errors import ModtrainWarning, ParameterError, ShapeError
+from ..ndarray.interop import as_tensor
+from .data import TrainLoader
+from .evaluator import Evaluator
+from .protocol import ModelPart, TrainableModule
+
+_PROGRESS = ("epoch", "nbatch", "step", "history", "batches_per_epoch")
+
+
+class Interrupted(Exception):
+    """A signal has come during a validation, which is left for the resumed run."""
+
+
+class Checkpointer:
+    """Serves the `Checkpoint`s among `callbacks`, and does nothing if there are none.
+
+    Making it moves `run` to the newest checkpoint, before any iterator is touched.
+    """
+
+    def __init__(
+        self, run: Run, process_group: ProcessGroup, callbacks: Sequence[Callback]
+    ) -> None:
+        self._run, self._process_group, self._callbacks = run, process_group, callbacks
+        self._module: TrainableModule = run.module
+        self._checkpoints = [each for each in callbacks if isinstance(each, Checkpoint)]
+        periods = process_group.all_gather_object(
+            [checkpoint.every for checkpoint in self._checkpoints]
+        )
+        if any(each != periods[0] for each in periods):
+            raise ValueError("every worker needs the same Checkpoint; rank 0 alone will write")
+        self._signals = HeldSignals()
+        self._saved_at: dict[Checkpoint, tuple[int, ...]] = {}
+        self._is_finished = False
+        found: tuple[Path | None, Any] = self._find() if process_group.rank == 0 else (None, None)
+        self._path, self._found = process_group.broadcast_object(found)
+        if self._found is not None:
+            vars(run).update({name: self._found[name] for name in _PROGRESS})
+
+    def saved_loaders(self) -> list[dict[str, Any]] | None:
+        return self._found and [worker["feed"] for worker in self._found["workers"]]
+
+    @contextmanager
+    def active(self, loader: TrainLoader, evaluator: Evaluator) -> Iterator[None]:
+        """Restore the rest of the run. Within `with`, a signal waits for the next `maybe_save`."""
+        self._loader, self._evaluator = loader, evaluator
+        if not self._checkpoints:
+            yield
+            return
+        if self._found is not None:
+            self.load_state_dict(self._found)
+            self._found = None
+        with self._signals:
+            yield
+
+    def maybe_save(self, *, epoch_ended: bool) -> None:
+        """The run stands between two updates: save it if that is due, or a signal asks."""
+        if not self._checkpoints:
+            return
+        caught = self._signals.caught
+        stops, terminates = self._process_group.all_reduce_counts(
+            caught > 0, caught == signal.SIGTERM
+        )
+        if stops:
+            self._save(self._checkpoints)
+            self._wait()
+            self._signals.release(signal.SIGTERM if terminates else signal.SIGINT)
+        else:
+            run = self._run
+            self._save([c for c in self._checkpoints if c._is_due(run, epoch_ended=epoch_ended)])
+
+    def finish(self) -> None:
+        """Save the end of the run, once."""
+        if not self._is_finished:
+            # Even with nothing to save, a guard may have yet to hear of the last steps on a GPU.
+            if not self._save(self._checkpoints):
+                self.verify()
+            self._wait()
+            self._is_finished = True
+
+    def verify(self) -> None:
+        for callback in self._callbacks:
+            callback._verify(self._run)
+
+    @property
+    def is_signalled(self) -> bool:
+        """Whether a signal waits for a lone process. Several workers go on to a step's end."""
+        return bool(self._signals.caught) and self._process_group.size == 1
+
+    def interrupt(self, _: Any) -> None:
+        """A batch-end callback for validation."""
+        if self.is_signalled:
+            raise Interrupted
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a checkpoint holds. Its keys are a stored format."""
+        run, module = self._run, self._module
+        parts = module._model_parts()
+        of_this_worker = {
+            "feed": self._loader.state_dict(),
+            "validation": self._evaluator.state_dict(),
+            "metric": metric_state_dict(run.metric),
+            "devices": [model.state_dict() for model, _ in parts],
+            "buckets": module._buckets_state_dict(),
+        }
+        with ExitStack() as stack:
+            for model, update in parts:
+                stack.enter_context(model.aux_averaged(update.communicator))
+            args, aux = ({n: as_tensor(a) for n, a in d.items()} for d in module.get_params())
+        # Frozen, as a user's metric may not pickle, and a GPU's tensors would start it here.
+        workers = self._process_group.all_gather_object(freeze(of_this_worker))
+        return {
+            **{name: getattr(run, name) for name in _PROGRESS},
+            "arg": args,
+            "aux": aux,
+            "optimizers": [update.state_dict(model) for model, update in parts],
+            "callbacks": callbacks_state_dict(self._callbacks),
+            "workers": list(map(thaw, workers)),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """All but the run's progress and the loader, which are needed before a module is bound."""
+        run, module, process_group = self._run, self._module, self._process_group
+        parts = module._model_parts()
+        try:
+            _check_names(saved, module.get_params())
+            module.set_params(saved["arg"], saved["aux"])
+            for part, state in zip(parts, saved["optimizers"], strict=True):
+                _load_optimizer(part, state)
+        except (ParameterError, ShapeError) as error:
+            raise type(error)(
+                f"the checkpoint '{self._path}' is of another model ({error}). Give this run a "
+                "directory of its own, or pass resume=False."
+            ) from None
+        load_callbacks_state_dict(self._callbacks, saved["callbacks"])
+
+        same_workers = len(saved["workers"]) == process_group.size
+        own = saved["workers"][process_group.rank if same_workers else 0]
+        self._evaluator.load_state_dict(own["validation"], with_source=same_workers)
+        if self._loader.is_resumed:
+            load_metric_state_dict(run.metric, own["metric"])
+        if same_workers:
+            for (model, _), state in zip(parts, own["devices"], strict=True):
+                model.load_state_dict(state)
+            module._load_buckets_state_dict(own.get("buckets"))
+            # The loader has set it too, but binding and initialising have drawn from it since.
+            random.set_state(own["feed"]["random"])
+        self._saved_at = {c: self._position() for c in self._checkpoints if c._holds(self._path)}
+        logging.info('Resumed from "%s", at step %d of epoch %d', self._path, run.step, run.epoch)
+
+    def _find(self) -> tuple[Path | None, Any]:
+        found = filter(None, [checkpoint._open() for checkpoint in self._checkpoints])
+        return max(found, key=lambda f: (f[1]["step"], f[1]["epoch"]), default=(None, None))
+
+    def _position(self) -> tuple[int, ...]:
+        return self._run.epoch, self._run.step, len(self._run.history)
+
+    def _save(self, checkpoints: Sequence[Checkpoint]) -> bool:
+        """Verify the run and save it, unless these all have it. Returns whether it did."""
+        behind = [each for each in checkpoints if self._saved_at.get(each) != self._position()]
+        if behind:
+            self.verify()
+        for checkpoint in behind:
+            checkpoint._save(self._run, self.state_dict)
+            self._saved_at[checkpoint] = self._position()
+        return bool(behind)
+
+    def _wait(self) -> None:
+        for checkpoint in self._checkpoints:
+            checkpoint._finish_writing()
+        # No worker may leave, and so end the job or read the file, before it is written.
+        self._process_group.all_reduce_counts(0)
+
+
+def _load_optimizer(part: ModelPart, state: dict[str, Any]) -> None:
+    if (rule := part.update.config.rule) != state["rule"]:
+        message = f"the checkpoint has {state['rule']}'s state, so {rule} starts without"
+        warnings.warn(message, ModtrainWarning, stacklevel=2)
+        state = {key: state[key] for key in state.keys() - {"origin", "foreign"}}
+        state |= {"rule": rule, "states": {}}
+    part.update.load_state_dict(part.model, state)
+
+
+def _check_names(saved: dict[str, Any], params: Sequence[dict[str, Any]]) -> None:
+    for kind, held in zip(("arg", "aux"), params, strict=True):
+        if odd := sorted(saved[kind].keys() ^ held.keys()):
+            raise ParameterError(f"only one of them has '{odd[0]}'")
+        for name, array in held.items():
+            if (shape := tuple(saved[kind][name].shape)) != array.shape:
+                raise ShapeError(f"'{name}' has shape {shape} there, and {array.shape} here")

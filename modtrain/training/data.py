@@ -1,0 +1,160 @@
+"""The batches of a loop: read once, in step with other workers, and from where a run stopped."""
+
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from .. import random
+from .._distributed import ProcessGroup
+from ..batch.data_batch import DataDesc
+from ..batch.normalise import Batch
+from ..callback import Run
+from ..errors import ModtrainWarning
+from ..io.adapters.base import NoBatches
+from ..io.adapters.epoch_iterator import EpochIterator
+from ..io.pinning import pinned_batches
+from ..parallel.data_parallel import NextBatch
+from .protocol import TrainableModule
+
+Shapes = tuple[list[DataDesc], list[DataDesc]]
+Batches = Generator[tuple[Batch | None, int], None, None]
+
+
+def read_batches(
+    module: TrainableModule,
+    fetch: Callable[[], Iterable[Any]],
+    process_group: ProcessGroup,
+    *,
+    labels_optional: bool = False,
+    pin: Any = None,
+    note_wait: Callable[[float], None] = lambda seconds: None,
+) -> Batches:
+    """Each batch of `fetch()` that has samples, as it is to run, and all workers' samples in it.
+
+    A worker whose batches have ended gets None until the last worker's have too.
+
+    Args:
+        pin: the iterator behind `fetch`, if no script's callback will see its batches.
+        note_wait: told how long each batch took to come.
+    """
+    reader = module._sole_reader()
+    gpus = [device for device in reader.devices if device.type == "cuda"] if reader else []
+    with (
+        pinned_batches(pin, gpus[0] if gpus and pin is not None else None) as are_handed_over,
+        suppress(NoBatches) if process_group.size > 1 else nullcontext(),
+    ):
+        asked = time.perf_counter()
+        for item in fetch():
+            note_wait(time.perf_counter() - asked)
+            batch = module._read(item, labels_optional=labels_optional)
+            if own_samples := batch.samples():
+                batch = module._rows_to_run(batch)
+                module.prepare(batch.source)
+                if reader:
+                    reader.next_batch = NextBatch(batch, are_handed_over)
+                yield batch, process_group.all_reduce_counts(own_samples)[0]
+            asked = time.perf_counter()
+        note_wait(time.perf_counter() - asked)
+    while samples := process_group.all_reduce_counts(0)[0]:
+        yield None, samples
+
+
+class TrainLoader:
+    """One worker's epochs of `source` for `run`, which it may set back to an epoch's start.
+
+    `saved` has the `state_dict` of each worker that wrote the checkpoint.
+    """
+
+    def __init__(
+        self, source: Any, run: Run, process_group: ProcessGroup, saved: list[dict[str, Any]] | None
+    ) -> None:
+        self._source, self._run, self._process_group = source, run, process_group
+        self._shapes: Shapes | None = None
+        self.is_resumed = False
+        """Whether the epoch goes on from the checkpoint's state."""
+        if saved is None:
+            self._epochs = EpochIterator(source, run.epoch)
+        elif len(saved) == process_group.size:
+            self._load_state_dict(saved[process_group.rank])
+        else:
+            self._epochs = EpochIterator(source, run.epoch)
+            if run.nbatch:
+                warnings.warn(
+                    f"the checkpoint is from {len(saved)} worker(s), and now there are "
+                    f"{process_group.size}. Their shares of the data differ, so epoch "
+                    f"{run.epoch} starts over; weights, optimizer state and step carry on.",
+                    ModtrainWarning,
+                    stacklevel=4,
+                )
+        if process_group.all_reduce_counts(not self.is_resumed)[0]:
+            if self.is_resumed and run.nbatch:
+                # Another worker's state does not fit, and all start the epoch over together.
+                self._epochs.start_over(run.epoch)
+                self.is_resumed, self._shapes = False, None
+            run.nbatch = 0
+        lengths = process_group.all_gather_object(self._epochs.num_batches())
+        if None not in lengths:
+            run.batches_per_epoch = max(filter(None, lengths), default=None)
+
+    def shapes(self) -> Shapes:
+        """The data and labels of a full batch. A worker without data takes another's."""
+        failure = None
+        if self._shapes is None:
+            try:
+                self._shapes = self._run.module._describe(self._source, self._epochs.peek())
+            except NoBatches as error:
+                failure = error
+        known = self._process_group.all_gather_object(self._shapes and _plain(self._shapes))
+        if failure is not None and not any(known):
+            raise failure
+        self._shapes = self._shapes or _described(next(filter(None, known)))
+        return self._shapes
+
+    def remaining(self, *, may_pin: bool) -> Batches:
+        """`read_batches` for what is left of this epoch."""
+        run, pin = self._run, self._source if may_pin else None
+
+        def note_wait(seconds: float) -> None:
+            run.seconds_waiting += seconds
+
+        fetch, process_group = self._epochs.remaining, self._process_group
+        return read_batches(run.module, fetch, process_group, pin=pin, note_wait=note_wait)
+
+    def next_epoch(self) -> None:
+        """As in MXNet, this comes after the validation, which may draw from the same generator."""
+        self._epochs.advance()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "place": self._epochs.state_dict(),
+            "shapes": self._shapes and _plain(self._shapes),
+            "random": random.get_state(),
+        }
+
+    def _load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._epochs = EpochIterator(self._source, self._run.epoch, saved["place"])
+        self.is_resumed = self._epochs.resumed
+        if self.is_resumed:
+            # The next batch may be the epoch's short one, or there may be none.
+            self._shapes = _described(saved["shapes"])
+        # An epoch that starts over draws its order before the rest of the run is restored.
+        random.set_state(saved["random"])
+
+
+def _plain(shapes: Shapes) -> list[list[Any]]:
+    return [
+        [(desc.name, tuple(desc.shape), np.dtype(desc.dtype).name, desc.layout) for desc in descs]
+        for descs in shapes
+    ]
+
+
+def _described(plain: list[list[Any]]) -> Shapes:
+    data, labels = (
+        [DataDesc(name, shape, np.dtype(dtype).type, layout) for name, shape, dtype, layout in each]
+        for each in plain
+    )
+    return data, labels
