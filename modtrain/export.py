@@ -53,13 +53,13 @@ class SymbolModule(nn.Module):
                 self._keep(name, value, is_learned=name not in states and value.is_floating_point())
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
-        values = dict(zip(self.data_names, inputs, strict=False)) | named
+        values = {**dict(zip(self.data_names, inputs, strict=False)), **named}
         if len(inputs) + len(named) != len(values) or values.keys() != set(self.data_names):
             raise TypeError(
                 f"the model takes {self.data_names}, but got {len(inputs)} input(s) by position "
                 f"and {list(named)} by name"
             )
-        values |= {name: getattr(self, attribute) for name, attribute in self._attributes.items()}
+        values.update({name: getattr(self, own) for name, own in self._attributes.items()})
         program = self._programs[self.training]
         outputs, _, _, statistics = program.function(*[values[name] for name in program.inputs])
         for (name, momentum), statistic in zip(program.running, statistics, strict=True):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.once
 def python_without(folder, *packages):
     """An environment with all that this one has, but for `packages`."""
     venv.create(folder, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    site = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if not any(package in entry.name for package in packages):
             (site / entry.name).symlink_to(entry)

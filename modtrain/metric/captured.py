@@ -54,7 +54,7 @@ class RunningTotals:
             if (key := (output, f"{self._name}/{position}")) not in self._stats:
                 self._stats[key] = [_zeros_like(value, device) for value in stats]
             self._merge_into(self._stats[key], stats)
-        for (_, *check), (low, high) in seen.extremes.items():
+        for (_, *check), (low, high) in seen._extremes.items():
             if (own := (self._name, *check)) not in self._extremes:
                 # 0 is in every range.
                 self._extremes[own] = torch.zeros_like(low), torch.zeros_like(high)
@@ -70,7 +70,7 @@ class RunningTotals:
                 for tensor in tensors:
                     tensor.zero_()
             unread |= self._stats
-            self._metric._range.extremes |= self._extremes
+            self._metric._range._extremes |= self._extremes
 
     def _merge_into(self, totals: list[Tensor], stats: Stats) -> None:
         # A count that is a number in Python divides in float64 there.

@@ -85,7 +85,7 @@ class RangeCheck:
     """Finds class indices that are out of range: on the host at once, on a GPU at `finish`."""
 
     def __init__(self) -> None:
-        self.extremes: dict[tuple[Hashable, str, int, int], tuple[Tensor, Tensor]] = {}
+        self._extremes: dict[tuple[Hashable, str, int, int], tuple[Tensor, Tensor]] = {}
         """The least and the greatest value, by where they lie and what they have to keep to."""
 
     def watch(self, values: Tensor, classes: int, labels: Labels) -> None:
@@ -104,12 +104,12 @@ class RangeCheck:
 
     def defer(self, low: Tensor, high: Tensor, classes: int, place: str, lowest: int = -1) -> None:
         key = low.device, place, classes, lowest
-        if seen := self.extremes.get(key):
+        if seen := self._extremes.get(key):
             low, high = torch.minimum(seen[0], low), torch.maximum(seen[1], high)
-        self.extremes[key] = low, high
+        self._extremes[key] = low, high
 
     def finish(self) -> None:
-        extremes, self.extremes = self.extremes, {}
+        extremes, self._extremes = self._extremes, {}
         for (_, place, classes, lowest), (low, high) in extremes.items():
             _check_range(low.item(), high.item(), classes, place, lowest)
 

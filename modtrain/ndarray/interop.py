@@ -17,7 +17,11 @@ def lend_to_mxnet(tensor: torch.Tensor) -> Any:
 
     MXNet runs asynchronously: wait for it before torch touches that memory again.
     """
-    return import_mxnet().nd.from_dlpack(to_dlpack(tensor))
+    from_dlpack = import_mxnet().nd.from_dlpack
+    if tensor.ndim > 1 and 1 in tensor.shape and tensor.numel():
+        # An axis of length 1 may have any stride in torch and in DLPack, but not in MXNet.
+        return from_dlpack(to_dlpack(tensor.view(-1))).reshape(tuple(tensor.shape))
+    return from_dlpack(to_dlpack(tensor))
 
 
 def to_mxnet(array: Any) -> Any:

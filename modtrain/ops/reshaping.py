@@ -18,7 +18,7 @@ def resolve_reshape(data: Shape, codes: Shape, reverse: bool = False) -> Shape:
     0 keeps a size, -1 takes what is left, -2 keeps all the remaining sizes, -3 joins two, and -4
     splits one into the next two codes. With `reverse`, both shapes are read from the right.
     """
-    misfit = ShapeError(f"an input of shape {data} cannot be reshaped to {codes}")
+    misfit = f"an input of shape {data} cannot be reshaped to {codes}"
     step = -1 if reverse else 1
     sizes, pending, result = list(data[::step]), list(codes[::step]), []
     while pending:
@@ -28,32 +28,32 @@ def resolve_reshape(data: Shape, codes: Shape, reverse: bool = False) -> Shape:
         if code > 0 or code == -1:
             result.append(code)
         elif code < -4 or len(used) < taken:
-            raise misfit
+            raise ShapeError(misfit)
         elif code == -2:
             result += used
         elif code == -4:
             parts, pending = pending[:2], pending[2:]
             if len(parts) < 2 or 0 in parts or min(parts) < -1 or max(parts) < 0:
-                raise misfit
+                raise ShapeError(misfit)
             parts = [used[0] // max(parts) if part == -1 else part for part in parts]
             if used[0] and prod(parts) != used[0]:
-                raise misfit
+                raise ShapeError(misfit)
             result += parts
         else:
             result.append(prod(used))
 
-    if result.count(-1) > 1:
-        raise misfit
+    if sum(size == -1 for size in result) > 1:
+        raise ShapeError(misfit)
     if -1 in result:
         # Sizes of 0 on both sides cancel, so that (0, -1) needs no count of rows.
         others = [size for size in result if size != -1]
         cancels = data.count(0) == others.count(0)
         rest = prod([size or 1 for size in data]) // prod([size or 1 for size in others])
         if cancels and not rest:
-            raise misfit
+            raise ShapeError(misfit)
         result[result.index(-1)] = rest if cancels else 0
     if prod(result) != prod(data):
-        raise misfit
+        raise ShapeError(misfit)
     return tuple(result[::step])
 
 

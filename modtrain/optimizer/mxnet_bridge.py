@@ -33,8 +33,7 @@ class MXNetParameters:
     def _lend(self, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> Any:
         within_reach = not tensor.is_cuda or self._mxnet.context.num_gpus() > 0
         if within_reach and tensor.is_contiguous():
-            # An axis of length 1 may have any stride in torch, but not in MXNet.
-            return lend_to_mxnet(tensor.view(-1).view(tensor.shape))
+            return lend_to_mxnet(tensor)
         device = tensor.device if within_reach else "cpu"
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         copies.append((tensor, copy))

@@ -206,6 +206,7 @@ def test_every_operator_gives_the_same_when_replayed_on_other_values(training):
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its meta device cannot draw from a gamma")
 def test_no_operator_reads_a_value_back_from_the_device_unless_it_says_so():
     symbol, values = all_in_one_graph(on_device(ALL_CASES))
     program = lower(symbol, training=True)

@@ -11,7 +11,7 @@ from mxnet.ndarray import ndarray, register
 
 from . import memory
 from .machine import MOST_GPUS, machine, thread
-from .streams import Stream, wait
+from .streams import Stream, host, wait
 
 _STREAMS = [Stream.made_by_a_library(gpu) for gpu in range(MOST_GPUS)]
 _NDArray = mxnet.nd.NDArray
@@ -27,6 +27,7 @@ def install():
     mxnet.context.num_gpus = lambda: machine.count
     mxnet.sym.Symbol.simple_bind = _bound_on_the_cpu(mxnet.sym.Symbol.simple_bind)
     mxnet.nd.from_dlpack = _noting_gpu_arrays(mxnet.nd.from_dlpack)
+    _NDArray.reshape = _noting_gpu_arrays(_NDArray.reshape)
     register._imperative_invoke = _on_its_stream(register._imperative_invoke)
     _NDArray.context = property(_context)
     ndarray._new_alloc_handle = _allocating_on_the_cpu(ndarray._new_alloc_handle)
@@ -52,9 +53,11 @@ def _bound_on_the_cpu(simple_bind):
     return lambda self, ctx, **options: simple_bind(self, mxnet.cpu(ctx.device_id), **options)
 
 
-def _noting_gpu_arrays(from_dlpack):
-    def run(capsule):
-        array = from_dlpack(capsule)
+def _noting_gpu_arrays(make_view):
+    def run(source, *args, **kwargs):
+        array = make_view(source, *args, **kwargs)
+        if isinstance(source, _NDArray) and not _tensors([source]):
+            return array
         address = ctypes.c_void_p()
         mxnet.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address))
         allocation = memory.allocation_at(address.value or 0)
@@ -89,7 +92,7 @@ def _tensors(arrays):
 def _waiting(function):
     def run(*arguments):
         for stream in _STREAMS:
-            if not stream.record_event().query():
+            if not host.has_seen(stream, stream.clock.get(stream, 0)):
                 wait("MXNet", stream.clock, is_reported=False)
         return function(*arguments)
 

@@ -118,12 +118,13 @@ def _observe_every_thread():
     run = threading.Thread._bootstrap_inner
 
     def observed(self):
+
         with tensors.Placement(), kernels.Kernels():
             run(self)
 
     threading.Thread._bootstrap_inner = observed
-    tensors.Placement().__enter__()
-    kernels.Kernels().__enter__()
+    # torch 2.6 crashes on a mode that nobody else holds.
+    machine.modes = tensors.Placement().__enter__(), kernels.Kernels().__enter__()
 
 
 _CUDA = {
