@@ -14,8 +14,8 @@ from tests.released.runs import (
     arrays,
     classifier,
     hidden,
-    noisy_sample,
     pictures,
+    sample_at,
     table,
 )
 
@@ -127,7 +127,7 @@ for name, make in {
     "NDArrayIter": arrays,
     "NDArrayIter roll_over": lambda: arrays(last_batch_handle="roll_over"),
     "DatasetIter": lambda: mx.io.DatasetIter(list(zip(*table(), strict=True)), BATCH, True),
-    "ExternalSourceIter": lambda: mx.io.ExternalSourceIter(noisy_sample, BATCH),
+    "ExternalSourceIter": lambda: mx.io.ExternalSourceIter(sample_at, BATCH),
     "BucketSentenceIter": sentences,
 }.items():
     add(name, make, two_epochs)

@@ -146,10 +146,14 @@ def noisy(sample):
     return sample[0] + np.random.uniform(-0.2, 0.2, WIDTH).astype("float32"), sample[1]
 
 
-def noisy_sample(info):
+def sample_at(info):
     if info.idx_in_epoch >= ROWS:
         raise StopIteration
-    return noisy(samples()[(info.idx_in_epoch + 5 * info.epoch_idx) % ROWS])
+    return samples()[(info.idx_in_epoch + 5 * info.epoch_idx) % ROWS]
+
+
+def noisy_sample(info):
+    return noisy(sample_at(info))
 
 
 def noisy_batch(info):
@@ -215,9 +219,9 @@ def hidden(lib=mx, *, batch_norm=False, pixels=False):
     return lib.sym.tanh(net, name="hidden")
 
 
-def classifier(net, lib=mx):
+def classifier(net, lib=mx, **options):
     scores = lib.sym.FullyConnected(net, num_hidden=CLASSES, name="fc2")
-    return lib.sym.SoftmaxOutput(scores, name="softmax")
+    return lib.sym.SoftmaxOutput(scores, name="softmax", **options)
 
 
 def mlp(context=TWO[0], *, batch_norm=False, pixels=False, **options):
@@ -262,6 +266,17 @@ class Cooling(mx.callback.Callback):
         self.count = state["count"].copy()
 
 
+class DeviceStatistics(mx.callback.Callback):
+    """Puts each device's own BatchNorm statistics in the history. The weights have their mean."""
+
+    def on_step(self, run):
+        arrays = run.module._exec_group.aux_arrays
+        self.latest = [[array.asnumpy().tolist() for array in each] for each in arrays]
+
+    def on_record(self, run, record):
+        record["statistics"] = self.latest
+
+
 class MeanOfGradients(mx.optimizer.Optimizer):
     def create_state(self, index, weight):
         return mx.nd.zeros(weight.shape, weight.context)
@@ -288,7 +303,7 @@ class Confidence(mx.metric.EvalMetric):
 def batch_norm_sgd_pad(folder):
     schedule = mx.lr_scheduler.FactorScheduler(5, 0.7)
     keywords = momentum(wd=0.01, lr_scheduler=schedule) | {"eval_data": held_out()}
-    return mlp(TWO, batch_norm=True), arrays(), keywords
+    return mlp(TWO, batch_norm=True), arrays(), keywords | {"callbacks": [DeviceStatistics()]}
 
 
 @run()
@@ -307,7 +322,8 @@ def adamw_accumulate_roll_over(folder):
 @run(tolerance=3e-3)
 def float16_loss_scale(folder):
     """The first steps overflow. A scale that was lost would skip steps again."""
-    return mlp(precision="float16"), arrays(), momentum() | {"eval_metric": "ce"}
+    module = mx.mod.Module(classifier(hidden(), grad_scale=256), precision="float16")
+    return module, arrays(), momentum(rescale_grad=1 / (256 * BATCH)) | {"eval_metric": "ce"}
 
 
 @run()
@@ -420,7 +436,7 @@ def adamax_prefetching_arrays(folder):
     return mlp(), source, using("adamax", lr_scheduler=schedule)
 
 
-@run(skips_ahead=True)
+@run()
 def bucketing_sentences(folder):
     words = np.random.RandomState(0).randint(1, 6, (24, 3)).tolist()
     sentences = [sentence[: 2 + number % 2] for number, sentence in enumerate(words)]
@@ -485,6 +501,7 @@ def torch_model_adam_frozen_layer(folder):
 @run("mxnet")
 def mxnet_engine_batch_norm(folder):
     keywords = momentum() | {"ema": 0.8, "eval_data": mx.io.NDArrayIter(*table(8, 1), BATCH)}
+    keywords["callbacks"] = [DeviceStatistics()]
     return mlp(TWO, batch_norm=True, engine="mxnet"), arrays(last_batch_handle="discard"), keywords
 
 

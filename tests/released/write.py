@@ -102,6 +102,9 @@ def main():
     sys.path.insert(0, str(HERE.parents[1]))
     from tests.released import surface
 
+    if is_installed(["mxnet"]):
+        # Only the release runs this, so its private names stay. MXNet's own import needs np.bool.
+        importlib.import_module("modtrain._optional").import_mxnet()
     if not (HERE / "signatures.txt").exists():
         (HERE / "signatures.txt").write_text(surface.describe())
     with tempfile.TemporaryDirectory() as scratch:
