@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .._files import StrPath, atomic_write
+from .._files import StrPath, atomic_write, read_lines
+from ..errors import FormatError
 from .base import Record, Run
 from .logbook import Logbook, unused
 
@@ -69,10 +70,10 @@ class CSVLogger(Logbook):
     def _read(self) -> tuple[list[str], list[Record]]:
         """The columns, and the rows but a torn last one. A file of another kind has neither."""
         try:
-            text = self.path.read_text(encoding="utf-8-sig", errors="replace")
-            reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+            lines = (line for _, line in read_lines(self.path) if line.endswith("\n"))
+            reader = csv.DictReader(lines)
             columns, rows = list(reader.fieldnames or ()), list(reader)
-        except (FileNotFoundError, csv.Error):
+        except (FileNotFoundError, FormatError, csv.Error):
             return [], []
         if not set(_FIRST_COLUMNS) <= set(columns):
             return [], []

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from .._files import read_lines
+
 _ENDING = ".classes.txt"
 
 
@@ -22,5 +24,4 @@ def beside(path: str) -> str | None:
 
 
 def read(path: str) -> list[str]:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        return [line.strip() for line in file]
+    return [line.strip() for _, line in read_lines(path)]

@@ -4,14 +4,20 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from .._files import Line, read_lines
 from ..errors import FormatError, ModtrainWarning
-from ..io.csv import fields
-from ..io.csv.text import Line, chunks_of
+from ..io.csv.dialect import (
+    DELIMITERS,
+    is_blank,
+    is_comment,
+    looks_numeric,
+    parse_number,
+    split_fields,
+)
 
 RATE, SPEED = "learning_rate", "samples_per_second"
 
@@ -36,7 +42,7 @@ Curves = dict[str, list[Point]]
 
 def read_curves(path: Path) -> Curves:
     """The curves in a file of either kind."""
-    lines = list(chain.from_iterable(chunks_of(path)))
+    lines = list(read_lines(path))
     for position, (_, line) in enumerate(lines):
         if delimiter := _delimiter_of_header(line):
             curves = _read_table(path, lines[position:], delimiter)
@@ -53,22 +59,22 @@ def read_curves(path: Path) -> Curves:
 
 def _delimiter_of_header(line: str) -> str | None:
     if "step" in line.lower():
-        for delimiter in fields.DELIMITERS[:-1]:
-            if {"epoch", "step"} <= set(fields.split(line.lower(), delimiter)):
+        for delimiter in DELIMITERS[:-1]:
+            if {"epoch", "step"} <= set(split_fields(line.lower(), delimiter)):
                 return delimiter
     return None
 
 
 def _read_table(path: Path, lines: Sequence[Line], delimiter: str) -> Curves:
-    header = fields.split(lines[0][1], delimiter)
+    header = split_fields(lines[0][1], delimiter)
     names = list(map(_key, header))
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise FormatError(f"'{path}' has two columns called '{repeated[0]}'")
-    body = [(n, fields.split(line, delimiter)) for n, line in lines[1:] if _is_row(line)]
+    body = [(n, split_fields(line, delimiter)) for n, line in lines[1:] if _is_row(line)]
     # A row that is being written, or that a kill has torn, ends in no line break.
     if body and not lines[-1][1].endswith("\n") and len(body[-1][1]) < len(names):
         body.pop()
-    numeric = [(i, c) for _, cells in body for i, c in enumerate(cells) if fields.looks_numeric(c)]
+    numeric = [(i, c) for _, cells in body for i, c in enumerate(cells) if looks_numeric(c)]
     # A column without any number holds remarks.
     used = {column for column, _ in numeric}
     names = [n if i in used or n in ("epoch", "step") else "" for i, n in enumerate(names)]
@@ -96,7 +102,7 @@ def _key(heading: str) -> str:
 
 
 def _is_row(line: str) -> bool:
-    return not fields.is_blank(line) and not fields.is_comment(line)
+    return not is_blank(line) and not is_comment(line)
 
 
 def _read_row(names: list[str], cells: list[str], decimal: str) -> dict[str, float]:
@@ -108,7 +114,7 @@ def _read_row(names: list[str], cells: list[str], decimal: str) -> dict[str, flo
             raise ValueError(f"'{name}' is {cell!r}, but must be a whole number in plain digits")
         if name and cell:
             try:
-                row[name] = float(fields.number(cell, decimal))
+                row[name] = float(parse_number(cell, decimal))
             except ValueError:
                 raise ValueError(
                     f"'{name}' is {cell[:40]!r}, which is not a plain number with {decimal!r} as "

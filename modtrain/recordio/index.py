@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._files import StrPath
+from .._files import StrPath, line_location
 from ..errors import FormatError, ModtrainWarning
 from .framing import ALIGNMENT, RecordFile
 from .payload import HEADER_SIZE, peek_id
-from .tables import line_place, read_rows, shown
+from .tables import read_rows, shown
 
 _COLUMNS = "a key, a tab and an offset"
 _MAX_NUMBER = 2**63 - 1
@@ -38,8 +38,8 @@ def read_index(
     for number, (key, offset) in read_rows(path, partial(_parse, key_type), _COLUMNS):
         value = key if distinct == "key" else offset
         if value in seen:
-            place = line_place(path, number)
-            raise FormatError(f"{place}: {distinct} {value!r} is on an earlier line too")
+            location = line_location(path, number)
+            raise FormatError(f"{location}: {distinct} {value!r} is on an earlier line too")
         seen.add(value)
         yield key, offset
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._files import StrPath
+from .._files import StrPath, line_location
 from ..errors import FormatError
-from .tables import line_place, read_rows, shown
+from .tables import read_rows, shown
 
 _COLUMNS = "an index, one or more labels and a path, with tabs between them"
 _INDEX = re.compile(r"([0-9]{1,18})(\.0)?")
@@ -51,8 +51,8 @@ def read_listing(path: StrPath) -> Listing:
     listing, seen = Listing(), set()
     for number, (index, labels, image) in read_rows(path, _parse, _COLUMNS):
         if index in seen:
-            place = line_place(path, number)
-            raise FormatError(f"{place}: index {index} is on an earlier line too")
+            location = line_location(path, number)
+            raise FormatError(f"{location}: index {index} is on an earlier line too")
         seen.add(index)
         # The file's name is these UTF-8 bytes, even in a locale that cannot spell it.
         listing.add(index, labels, os.fsdecode(image.encode()), number)

@@ -1,13 +1,11 @@
 """The rows of an .idx or a .lst, as editors and spreadsheets save them."""
 
-import codecs
 import csv
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from .._files import StrPath
+from .._files import StrPath, line_location, read_lines
 from ..errors import FormatError
 
 _Row = TypeVar("_Row")
@@ -27,7 +25,7 @@ def read_rows(
     becomes a `FormatError` with the file and the line. `columns` describes them, for errors.
     """
     separator, is_first = None, True
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in read_lines(path, _MAX_LINE_LENGTH):
         try:
             _check_text(line)
             if not line.strip().strip(_SEPARATORS):
@@ -40,25 +38,12 @@ def read_rows(
                 yield number, parse(fields)
             is_first = False
         except (ValueError, csv.Error) as error:
-            raise FormatError(f"{line_place(path, number)}: {error}") from None
-
-
-def line_place(path: StrPath, number: int) -> str:
-    """Where a line is, in words."""
-    return f"'{os.fspath(path)}', line {number}"
+            raise FormatError(f"{line_location(path, number)}: {error}") from None
 
 
 def shown(fields: list[str]) -> str:
     """The start of a row, for an error."""
     return repr("\t".join(fields)[:60])
-
-
-def _lines(path: StrPath) -> Iterator[str]:
-    with open(path, "rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with open(path, encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace") as text:
-        while line := text.readline(_MAX_LINE_LENGTH + 1):
-            yield line
 
 
 def _check_text(line: str) -> None:

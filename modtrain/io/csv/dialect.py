@@ -1,16 +1,31 @@
-"""Working out how a file was saved: where its rows start, its delimiter and its decimal mark."""
+"""How a CSV file was saved (first row, delimiter, decimal mark), and what its fields hold."""
 
 from __future__ import annotations
 
+import csv
+import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._files import Line, read_lines
 from ...errors import FormatError, ModtrainWarning
-from . import fields
-from .text import Line, chunks_of
+
+DELIMITERS = (";", "\t", "|", ",", " ")
+"""In the order in which they are tried. A space stands for any run of white space."""
+
+_PADDING = " \t\r\n\xa0\u202f\u200b\ufeff\x1a"
+_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
+_DIGITS_AND_MARKS = re.compile(r"[+\u2212-]?[.,]?\d[\d.,]*(e[+-]?\d+)?", re.I)
+_GROUPED = re.compile(r"[+\u2212-]?[1-9]\d{0,2}([.,' \u2019\xa0\u202f\ufffd]\d{2,3})+([.,]\d+)?")
+_EITHER_WAY = re.compile(r"[+\u2212-]?[1-9]\d{0,2}[.,]\d{3}")
+_NAME = re.compile(r"[\W_]*[^\W\d_]")
+_NOT_NAMES = {"na", "n/a", "#n/a", "<na>", "null", "none", "true", "false"}
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 
 
 class Settings(NamedTuple):
@@ -49,10 +64,10 @@ def sniff(path: Path, width: int, given: Settings) -> Dialect:
 
 def _rows(path: Path, skip_rows: int | None) -> Iterator[Line]:
     is_above_rows = skip_rows is None
-    for number, line in islice(chain.from_iterable(chunks_of(path)), skip_rows, None):
-        if fields.is_blank(line) or fields.is_comment(line):
+    for number, line in islice(read_lines(path), skip_rows, None):
+        if is_blank(line) or is_comment(line):
             continue
-        is_above_rows = is_above_rows and fields.is_heading(line)
+        is_above_rows = is_above_rows and is_heading(line)
         if not is_above_rows:
             yield number, line
 
@@ -60,10 +75,10 @@ def _rows(path: Path, skip_rows: int | None) -> Iterator[Line]:
 def _delimiter(line: str, width: int, decimal: str | None) -> str:
     """The one that cuts `line` into `width` numbers, else the likeliest, for the error's sake."""
     unquoted = "".join(line.strip().split('"')[::2])
-    found = [each for each in fields.DELIMITERS if each in unquoted and each != decimal]
+    found = [each for each in DELIMITERS if each in unquoted and each != decimal]
     for delimiter in found:
-        values = list(filter(None, fields.split(line, delimiter)))
-        if len(values) == width and all(map(fields.looks_numeric, values)):
+        values = list(filter(None, split_fields(line, delimiter)))
+        if len(values) == width and all(map(looks_numeric, values)):
             return delimiter
     return found[0] if found else ";" if decimal == "," else ","
 
@@ -76,9 +91,9 @@ def _decimal(path: Path, rows: Iterator[Line], delimiter: str) -> str:
     for number, line in rows:
         if "," not in line and "." not in line:
             continue
-        for field in filter(fields.looks_numeric, fields.split(line, delimiter)):
+        for field in filter(looks_numeric, split_fields(line, delimiter)):
             marks = [character for character in field if character in ".,"]
-            if fields.could_be_thousands(field):
+            if could_be_thousands(field):
                 doubtful = doubtful or (number, field, marks[0])
             elif len(marks) == 1:
                 return marks[0]
@@ -96,8 +111,8 @@ def _decimal(path: Path, rows: Iterator[Line], delimiter: str) -> str:
 
 def _warn_of_numbers_in_titles(path: Path, first_line: int) -> None:
     """In a single column, nothing tells the title "Results 2024" from the value "about 3"."""
-    for number, line in islice(chain.from_iterable(chunks_of(path)), first_line - 1):
-        if not fields.is_comment(line) and any(map(fields.looks_numeric, fields.split(line, " "))):
+    for number, line in islice(read_lines(path), first_line - 1):
+        if not is_comment(line) and any(map(looks_numeric, split_fields(line, " "))):
             warnings.warn(
                 f"'{path}', line {number} is taken as a title, though it holds a number: "
                 f"{line.strip()[:60]!r}. Pass skip_rows={first_line - 1} if that is right, or "
@@ -110,7 +125,7 @@ def _warn_of_numbers_in_titles(path: Path, first_line: int) -> None:
 
 def _warn_of_column_numbers(path: Path, head: list[Line], delimiter: str) -> None:
     """pandas names an array's columns 0, 1, 2, which is also a good row of a good file."""
-    first, second = (fields.split(line, delimiter) for _, line in (head[0], head[-1]))
+    first, second = (split_fields(line, delimiter) for _, line in (head[0], head[-1]))
     counting = [str(number) for number in range(2 * len(first))]
     if first != counting[: len(first)] or second in (first, counting[len(first) :]):
         return
@@ -122,3 +137,73 @@ def _warn_of_column_numbers(path: Path, head: list[Line], delimiter: str) -> Non
             ModtrainWarning,
             stacklevel=5,
         )
+
+
+def split_fields(line: str, delimiter: str) -> list[str]:
+    """The fields of `line`, without their quotes and padding."""
+    if delimiter == " ":
+        return [field.strip(_PADDING + '"') for field in re.split(r"[ \t]+", line.strip(_PADDING))]
+    fields = line.split(delimiter)
+    if '"' in line:
+        with suppress(csv.Error):
+            [fields] = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return [field.strip(_PADDING) for field in fields]
+
+
+def is_blank(line: str) -> bool:
+    """Whether `line` is empty, or is a spreadsheet's empty row."""
+    return not line.strip(_PADDING + '";|,')
+
+
+def has_fields(line: str) -> bool:
+    """Whether a blank `line` has delimiters or quotes."""
+    return bool(line.strip(_PADDING))
+
+
+def is_comment(line: str) -> bool:
+    """Whether `line` is a comment as NumPy writes them. `#N/A` is not."""
+    return line.lstrip(_PADDING).startswith(("# ", "##")) or line.strip(_PADDING) == "#"
+
+
+def is_heading(line: str) -> bool:
+    """Whether `line` is a title or names the columns: it has a name, and no number as a field."""
+    delimiter = next((each for each in DELIMITERS[:-1] if each in line), None)
+    fields = split_fields(line, delimiter or " ")
+    if delimiter is None and _is_name(fields[0]):
+        return True  # A title, such as "Results 2024".
+    return any(map(_is_name, fields)) and not any(map(looks_numeric, fields))
+
+
+def looks_numeric(field: str) -> bool:
+    """Whether `field` is a number in anyone's spelling."""
+    return any(pattern.fullmatch(field) for pattern in (_NUMBER, _DIGITS_AND_MARKS, _GROUPED))
+
+
+def could_be_thousands(field: str) -> bool:
+    """Whether `field` is like 1.234 or 1,234, where the mark has two meanings."""
+    return bool(_EITHER_WAY.fullmatch(field))
+
+
+def parse_number(field: str, decimal: str) -> Decimal:
+    """The exact value of `field`. The ValueError's message says what else it is."""
+    text = field.replace("\u2212", "-")
+    if decimal == ",":
+        text = text.translate(str.maketrans(",.", ".,"))
+    if _NUMBER.fullmatch(text):
+        return Decimal(text)
+    if not field:
+        raise ValueError("is empty. Fill it in, with nan if the value is missing")
+    if text.count(",") == 1 and _NUMBER.fullmatch(text.replace(",", ".")):
+        other = "." if decimal == "," else ","
+        raise ValueError(
+            f"is {field!r}, but the file is read with {decimal!r} as its decimal mark. Remove any "
+            f"thousands separators, or pass decimal={other!r} if that is the mark"
+        )
+    if _GROUPED.fullmatch(field):
+        raise ValueError(f"is {field!r}, which has thousands separators. Save it without them")
+    raise ValueError(f"is {field[:40]!r}, which is not a number")
+
+
+def _is_name(field: str) -> bool:
+    is_value = field.lower() in _NOT_NAMES or _SPREADSHEET_ERROR.fullmatch(field)
+    return bool(_NAME.match(field)) and not is_value and not looks_numeric(field)

@@ -24,13 +24,13 @@ _WITHOUT_EFFECT = {"shuffle": False, "num_parts": 1, "part_index": 0}
 class CSVIter(SingleInputIter):
     """Batches from a CSV file with a sample on each line, and another with the labels.
 
-    The constructor reads and checks both files. The last batch is filled up from the first rows,
-    whatever `round_batch` says, and the filler is counted in `pad`.
+    The constructor reads and checks both files. The last batch is padded with the first rows,
+    whatever `round_batch` says, and the padding is counted in `pad`.
 
     Args:
         data_csv: A file, plain or gzipped, or a folder of them.
         data_shape: The shape of one sample.
-        batch_size: The rows of a batch.
+        batch_size: The samples in a batch.
         label_csv: The same for labels. Without it, every label is 0.
         label_shape: The shape of one label. With `(1,)`, a batch's labels are a vector.
         dtype: The type of data and labels; float32 by default.

@@ -13,14 +13,23 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._files import StrPath
+from ..._files import Line, StrPath, line_location, read_line_chunks
 from ...errors import FormatError
-from . import fields
-from .dialect import Dialect, Settings, sniff
-from .text import Line, chunks_of, files_of
+from .dialect import (
+    Dialect,
+    Settings,
+    has_fields,
+    is_blank,
+    is_comment,
+    is_heading,
+    parse_number,
+    sniff,
+    split_fields,
+)
 
 _BYTES_IN_MEMORY = 64 << 20
 _EXACT_IN_FLOAT64 = 2**53
+_STRAY_FILES = ("thumbs.db", "desktop.ini", "_success")
 
 
 class Table:
@@ -42,9 +51,9 @@ class Table:
         self._width = math.prod(shape)
         self._store = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._store.close)
-        for file in files_of(path):
+        for file in _files_of(path):
             dialect = sniff(file, self._width, given)
-            for chunk in chunks_of(file):
+            for chunk in read_line_chunks(file):
                 if lines := list(self._samples(chunk, dialect.first_line)):
                     self._store.write(self._parse(file, lines, dialect).tobytes())
 
@@ -63,23 +72,23 @@ class Table:
         for number, line in chunk:
             if number < first_line:
                 continue
-            if line[0].isdigit() or not (fields.is_blank(line) or fields.is_comment(line)):
+            if line[0].isdigit() or not (is_blank(line) or is_comment(line)):
                 self.rows += 1
                 yield number, line
-            elif fields.is_blank(line):
+            elif is_blank(line):
                 self.gaps.append((self.rows, number))
-                if self.first_empty_row is None and fields.has_fields(line):
+                if self.first_empty_row is None and has_fields(line):
                     self.first_empty_row = self.gaps[-1]
 
     def _parse(self, file: Path, lines: list[Line], dialect: Dialect) -> np.ndarray:
         values = self._parse_plain([line for _, line in lines], dialect)
         if values is None:
-            rows = [self._parse_row(f"'{file}', line {n}", line, dialect) for n, line in lines]
+            rows = [self._parse_row(line_location(file, n), line, dialect) for n, line in lines]
             values = np.array(rows, self._dtype)
         return values
 
     def _parse_plain(self, lines: list[str], dialect: Dialect) -> np.ndarray | None:
-        """The fast way, which gives None for anything that needs a closer look."""
+        """The fast path, through NumPy. None if any line needs `_parse_row`."""
         if dialect.decimal == ",":
             if dialect.delimiter == "," or any("." in line for line in lines):
                 return None
@@ -96,22 +105,22 @@ class Table:
                 return values
         return None
 
-    def _parse_row(self, place: str, line: str, dialect: Dialect) -> list[float]:
-        texts = fields.split(line, dialect.delimiter)
+    def _parse_row(self, location: str, line: str, dialect: Dialect) -> list[float]:
+        texts = split_fields(line, dialect.delimiter)
         while len(texts) > self._width and not texts[-1]:  # Spreadsheets save empty columns.
             texts.pop()
         if len(texts) != self._width:
             raise FormatError(
-                f"{place} has {len(texts)} value(s), but {self._role}_shape={self._shape} calls "
+                f"{location} has {len(texts)} value(s), but {self._role}_shape={self._shape} calls "
                 f"for {self._width}: {line.strip()[:60]!r}. {self._advice(line, texts, dialect)}"
             )
         values = []
         for column, text in enumerate(texts, 1):
             try:
-                values.append(self._fitted(fields.number(text, dialect.decimal)))
+                values.append(self._fitted(parse_number(text, dialect.decimal)))
             except ValueError as error:
-                hint = " A header may only stand at the top." if fields.is_heading(line) else ""
-                raise FormatError(f"{place}, column {column} {error}.{hint}") from None
+                hint = " A header may only stand at the top." if is_heading(line) else ""
+                raise FormatError(f"{location}, column {column} {error}.{hint}") from None
         return values
 
     def _fitted(self, value: Decimal) -> float:
@@ -126,7 +135,7 @@ class Table:
         return int(value)
 
     def _advice(self, line: str, texts: list[str], dialect: Dialect) -> str:
-        if fields.is_heading(line):
+        if is_heading(line):
             return "Titles and notes may only stand above the first row."
         if len(texts) < self._width:
             return "Fill in what is missing, correct the shape, or pass skip_rows for a title."
@@ -137,3 +146,17 @@ class Table:
         return "Remove any index or label column, or correct the shape." + (
             commas if dialect.delimiter == "," else ""
         )
+
+
+def _files_of(path: StrPath) -> list[Path]:
+    """The file at `path` or, as in MXNet, the files in that folder. They go by name."""
+    if not Path(path).is_dir():
+        return [Path(path)]
+    files = [
+        file
+        for file in sorted(Path(path).iterdir())
+        if file.is_file() and not file.name.lower().startswith((".", "~$", *_STRAY_FILES))
+    ]
+    if not files:
+        raise FormatError(f"the folder '{path}' has no files to read")
+    return files

@@ -8,10 +8,9 @@ import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 
-from ..._files import StrPath
+from ..._files import StrPath, line_location
 from ...errors import FormatError, LabelError, ModtrainWarning
 from ...recordio.listing import Listing, read_listing
-from ...recordio.tables import line_place
 from .samples import Sample, naming
 
 MAX_FILE_BYTES = 2**29
@@ -59,7 +58,7 @@ class FileSamples:
         file = f"'{os.path.join(self._root, self.listing.path(position))}'"
         if self._lst_path is None:
             return file
-        return f"{line_place(self._lst_path, self.listing.lines[position])}, {file}"
+        return f"{line_location(self._lst_path, self.listing.lines[position])}, {file}"
 
 
 def listed_files(lst_path: StrPath, root: StrPath | None) -> FileSamples:
