@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..io.images.picture import Picture
-from ..io.images.plan import AREA, NEAREST, Resize
-from ..io.images.samples import Samples
+from ..io.images.datasets import ImageDataset
+from ..io.images.decode import EncodedImage
+from ..io.images.geometry import AREA, NEAREST, Resize
 from ..recordio import codec
 
 _MAX_IMAGES, _MAX_COLUMNS = 60, 10
@@ -17,11 +17,11 @@ _PAPER, _INK, _FONT_SCALE = 245, (30, 30, 30), 0.42
 
 
 def contact_sheet(
-    samples: Samples, positions: Sequence[int], caption: Callable[[float], str]
+    dataset: ImageDataset, positions: Sequence[int], caption: Callable[[float], str]
 ) -> bytes:
     """A PNG of samples taken at even steps through `positions`, sorted by label."""
     count = min(len(positions), _MAX_IMAGES)
-    chosen = (samples.read(positions[n * len(positions) // count]) for n in range(count))
+    chosen = (dataset.read(positions[n * len(positions) // count]) for n in range(count))
     labelled = [(float(sample.labels[0]), _thumbnail(sample.encoded)) for sample in chosen]
     labelled.sort(key=lambda pair: pair[0])
 
@@ -38,7 +38,7 @@ def contact_sheet(
 
 
 def _thumbnail(encoded: bytes) -> np.ndarray:
-    image = Picture(encoded, channels=3).pixels()
+    image = EncodedImage(encoded, channels=3).pixels()
     factor = _SIDE / max(image.shape[:2])
     rows, columns = (max(1, round(side * factor)) for side in image.shape[:2])
     return Resize((rows, columns), AREA if factor < 1 else NEAREST)(image)

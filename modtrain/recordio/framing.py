@@ -137,7 +137,7 @@ class RecordFile:
             if flag in (_WHOLE, _LAST):
                 return spans, position
 
-    def place(self, offset: int, key: Any = None) -> str:
+    def location(self, offset: int, key: Any = None) -> str:
         """Where a record is, in words."""
         return f"'{self.path}', {'' if key is None else f'key {key!r}, '}offset {offset}"
 
@@ -153,4 +153,4 @@ class RecordFile:
             advice = "Check that this is a RecordIO (.rec) file, and a complete one."
         else:
             advice = "The file is incomplete or damaged: copy or pack it again."
-        return FormatError(f"{self.place(offset, key)}: {cause}. {advice}")
+        return FormatError(f"{self.location(offset, key)}: {cause}. {advice}")

@@ -5,7 +5,7 @@ import pytest
 
 import modtrain as mx
 from modtrain.cli.curves import read_curves
-from modtrain.cli.panels import draw
+from modtrain.cli.plot import draw
 from modtrain.errors import ModtrainWarning
 from tests import models
 

@@ -1,4 +1,9 @@
-"""The native image loader: a source of samples, augmented and batched on threads."""
+"""The native image loader.
+
+`iterators` asks `loader` for an epoch's batches, which `prefetch` fills on threads. Each sample
+goes from `datasets` through `decode`, `geometry`, `augment` and `normaliser`. Then `to_device`
+splits the batch over the devices.
+"""
 
 from .iterators import ImageFolderIter, ImageRecordIter
 

@@ -1,41 +1,49 @@
-"""One image's way from its file to its row of a batch."""
+"""One image's way from its file to its row of a batch: decode, geometry, then colour."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from random import Random
 
 import numpy as np
 
-from .colour import Colour
-from .geometry import Geometry
-from .picture import Picture
-from .plan import cheapest_plan
+from .decode import EncodedImage
+from .geometry import Geometry, cheapest_plan
+from .options import not_negative
 
 _LARGE_PIXELS = 2**20
 
+# The principal components of ImageNet's RGB values as columns, each times its spread in levels.
+_COMPONENTS = np.array(
+    [[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]]
+) * [55.46, 4.794, 1.148]
+
+_LEVELS = np.arange(256).reshape(256, 1, 1)
+_HLS_LIMITS = (180, 255, 255)
+_NEED_COLOUR = ("saturation", "random_h", "random_s", "pca_noise")
+
 
 @dataclass(frozen=True)
-class Augmenter:
+class ImageTransform:
     """Decodes, then applies `geometry` and `colour`, in uint8 throughout."""
 
     geometry: Geometry
     colour: Colour
     reduced_decode: bool | None
 
-    def __call__(self, encoded: bytes, is_sound: bool, random: Random, out: np.ndarray) -> None:
+    def __call__(self, encoded: bytes, is_verified: bool, random: Random, out: np.ndarray) -> None:
         """Fill `out`, of (rows, columns, channels).
 
-        `is_sound` says that the image has been decoded whole before, so that no damage can hide
+        `is_verified` says that the image has been decoded whole before, so that no damage can hide
         in a part that is passed over. It does not change the result.
         """
         import cv2
 
-        picture = Picture(encoded, channels=out.shape[2])
-        steps = self.geometry.steps(picture.size, random)
-        plan = cheapest_plan(picture.size, steps, self._may_reduce(picture))
-        image = picture.pixels(plan.reduction, plan.rows if is_sound else None)
+        source = EncodedImage(encoded, channels=out.shape[2])
+        steps = self.geometry.steps(source.size, random)
+        plan = cheapest_plan(source.size, steps, self._may_reduce(source))
+        image = source.pixels(plan.reduction, plan.rows if is_verified else None)
         for step in plan.steps:
             image = step(image)
         if self.geometry.mirrors(random):
@@ -45,15 +53,102 @@ class Augmenter:
         if self._changes_colour:
             self.colour(out, random)
 
-    def _may_reduce(self, picture: Picture) -> bool:
-        if not picture.is_reducible:
+    def _may_reduce(self, source: EncodedImage) -> bool:
+        if not source.is_reducible:
             return False
         if self.reduced_decode is not None:
             return self.reduced_decode
         # A reduced image is smoother than MXNet's. That is left for where nobody can compare the
         # pixels, or where decoding all of them would starve the devices.
-        return self.geometry.draws_windows or picture.size[0] * picture.size[1] > _LARGE_PIXELS
+        return self.geometry.draws_windows or source.size[0] * source.size[1] > _LARGE_PIXELS
 
     @cached_property
     def _changes_colour(self) -> bool:
         return not self.colour.is_neutral
+
+
+@dataclass(frozen=True)
+class Colour:
+    """Jitter in random order, a shift in HSL, then PCA noise. The fields are MXNet's arguments."""
+
+    channels: int
+    brightness: float = 0
+    contrast: float = 0
+    saturation: float = 0
+    random_h: float = 0
+    random_s: float = 0
+    random_l: float = 0
+    pca_noise: float = 0
+
+    def __post_init__(self) -> None:
+        not_negative(self, *(field.name for field in fields(self)))
+        if self.channels == 1 and (asked := [n for n in _NEED_COLOUR if getattr(self, n)]):
+            raise ValueError(f"data_shape has one channel, so {', '.join(asked)} cannot apply")
+
+    @property
+    def is_neutral(self) -> bool:
+        return self == Colour(self.channels)
+
+    def __call__(self, image: np.ndarray, random: Random) -> None:
+        """Change an image of (rows, columns, channels) in place. Alpha stays as it is."""
+        pixels = np.ascontiguousarray(image[:, :, :3])
+        jitters = [
+            (_brighten, self.brightness),
+            (_contrast, self.contrast),
+            (_saturate, self.saturation),
+        ]
+        random.shuffle(jitters)
+        for jitter, limit in jitters:
+            if limit:
+                pixels = jitter(pixels, 1 + random.uniform(-limit, limit))
+        if self.random_h or self.random_l or self.random_s:
+            pixels = self._shift_hls(pixels, random)
+        if self.pca_noise:
+            weights = [random.gauss(0, self.pca_noise) for _ in range(3)]
+            pixels = _mapped(pixels, np.floor(_LEVELS + _COMPONENTS @ weights))
+        image[:, :, :3] = np.atleast_3d(pixels)
+
+    def _shift_hls(self, pixels: np.ndarray, random: Random) -> np.ndarray:
+        import cv2
+
+        # MXNet's draw: uniform in the middle of the range, and tapering off towards its ends.
+        shifts = [
+            int(limit * (2 * (random.random() + 4 * random.random()) / 5 - 1))
+            for limit in (self.random_h, self.random_l, self.random_s)
+        ]
+        if self.channels == 1:
+            return _mapped(pixels, _LEVELS + shifts[1])
+        table = np.minimum(_LEVELS + shifts, _HLS_LIMITS)
+        hls = _mapped(cv2.cvtColor(pixels, cv2.COLOR_RGB2HLS), table)
+        return cv2.cvtColor(hls, cv2.COLOR_HLS2RGB)
+
+
+def _brighten(pixels: np.ndarray, factor: float) -> np.ndarray:
+    return _mapped(pixels, np.rint(_LEVELS * factor))
+
+
+def _contrast(pixels: np.ndarray, factor: float) -> np.ndarray:
+    import cv2
+
+    mean = cv2.mean(_grey(pixels))[0]
+    return _mapped(pixels, np.rint(_LEVELS * factor + (1 - factor) * mean))
+
+
+def _saturate(pixels: np.ndarray, factor: float) -> np.ndarray:
+    import cv2
+
+    grey = cv2.cvtColor(_grey(pixels), cv2.COLOR_GRAY2RGB)
+    return cv2.addWeighted(pixels, factor, grey, 1 - factor, 0)
+
+
+def _grey(pixels: np.ndarray) -> np.ndarray:
+    import cv2
+
+    # BGR, though the pixels are RGB: MXNet gives red the weight of blue here, and blue that of red.
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY) if pixels.shape[2:] == (3,) else pixels
+
+
+def _mapped(pixels: np.ndarray, table: np.ndarray) -> np.ndarray:
+    import cv2
+
+    return cv2.LUT(pixels, table.clip(0, 255).astype(np.uint8))

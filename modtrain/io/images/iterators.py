@@ -3,14 +3,203 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..._files import StrPath
-from .folders import class_folders, listed_files
-from .pipeline import ImagePipeline
-from .records import RecordSamples, Relabelled
-from .samples import Samples
+from ..._validation import part_of, whole_number
+from ...batch.data_batch import DataBatch, DataDesc
+from ...context import as_context, cpu
+from ...errors import CallOrderError
+from ..iterator import DataIter
+from ..single_input import output_type
+from . import options
+from .augment import Colour, ImageTransform
+from .datasets import ImageDataset, RecordDataset, RelabelledDataset, class_folders, listed_files
+from .decode import import_decoders
+from .geometry import Geometry
+from .loader import BatchLoader, EpochSampler, SkippedSamples, StagedBatch
+from .normaliser import Normaliser
+from .prefetch import Prefetcher
+from .to_device import DeviceTransfer
+
+
+class ImagePipeline(DataIter):
+    """Batches from the dataset that `open_dataset` opens, decoded and augmented on threads.
+
+    `open_dataset` is told whether bad samples are skipped. It may scan a large file, and so is
+    called only once the arguments have been found good.
+    """
+
+    def __init__(
+        self,
+        open_dataset: Callable[[bool], ImageDataset],
+        data_shape: Sequence[int],
+        batch_size: int,
+        /,
+        *,
+        label_width: int = 1,
+        shuffle: bool = False,
+        seed: int | None = None,
+        seed_aug: int | None = None,
+        num_parts: int = 1,
+        part_index: int = 0,
+        round_batch: bool = True,
+        dtype: Any = None,
+        preprocess_threads: int = 4,
+        prefetch_buffer: int = 4,
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+        context: Any = None,
+        on_error: str = "raise",
+        reduced_decode: bool | None = None,
+        **augmentation: Any,
+    ) -> None:
+        super().__init__(whole_number("batch_size", batch_size, 1))
+        channels, height, width = options.image_shape(data_shape)
+        label_width = whole_number("label_width", label_width, 1)
+        threads = whole_number("preprocess_threads", preprocess_threads, 1)
+        depth = whole_number("prefetch_buffer", prefetch_buffer, 1)
+        dtype = output_type(dtype, ("float32", "float16", "float64", "uint8"))
+        skips_errors = options.skips_errors(on_error)
+        geometry, colour, normalisation = options.split_arguments(
+            type(self).__name__, augmentation, Geometry, Colour, Normaliser
+        )
+        augment = ImageTransform(
+            Geometry((height, width), **geometry), Colour(channels, **colour), reduced_decode
+        )
+        normaliser = Normaliser(channels, dtype, **normalisation)
+
+        size = self.batch_size
+        data = DataDesc(data_name, (size, channels, height, width), dtype)
+        label = DataDesc(label_name, (size, label_width) if label_width > 1 else (size,))
+        self.provide_data, self.provide_label = [data], [label]
+        self._gives_lists = isinstance(context, (list, tuple))
+        contexts = context if self._gives_lists else [cpu() if context is None else context]
+        if not contexts:
+            raise ValueError("context must name at least one device, but is empty")
+        self._transfer = DeviceTransfer([as_context(c) for c in contexts], normaliser, data, label)
+
+        dataset = open_dataset(skips_errors)
+        part = part_of(len(dataset), num_parts, part_index)
+        self.num_samples = part.stop - part.start
+        self._loader = BatchLoader(
+            dataset=dataset,
+            sampler=EpochSampler(len(dataset), part, bool(shuffle), options.seed_or_global(seed)),
+            augment=augment,
+            normaliser=normaliser,
+            allocate=self._transfer.allocate,
+            batch_size=size,
+            seed=options.seed_or_global(seed if seed_aug is None else seed_aug),
+            threads=threads,
+            skips_errors=skips_errors,
+            is_verified=np.zeros(len(dataset), bool),
+        )
+        import_decoders()
+        self._shards: list[DataBatch] = []
+        self._skips = SkippedSamples()
+        self._prefetcher: Prefetcher[StagedBatch] = Prefetcher(threads, depth)
+        self._seek_epoch(0)
+
+    @property
+    def skipped(self) -> int:
+        """How many samples `on_error="skip"` has left out so far, each counted once."""
+        return len(self._skips.positions)
+
+    def reset(self) -> None:
+        """Begin the next epoch, unless no batch of this one has been asked for."""
+        self._skips.report(type(self).__name__)
+        if self._batches_taken:
+            self._seek_epoch(self._epoch + 1)
+
+    def next(self) -> DataBatch | list[DataBatch]:
+        if not self.iter_next():
+            raise StopIteration
+        return self._of_current(lambda shard: shard)
+
+    def iter_next(self) -> bool:
+        self._shards = []
+        while (batch := self._prefetcher.next()) is not None:
+            self._skips.add(batch, len(self._loader.dataset))
+            if len(batch.good_rows):
+                self._shards = self._transfer.shards(batch)
+                return True
+        self._skips.report(type(self).__name__)
+        return False
+
+    def getdata(self) -> Any:
+        return self._of_current(lambda shard: shard.data[0])
+
+    def getlabel(self) -> Any:
+        return self._of_current(lambda shard: shard.label[0])
+
+    def getindex(self) -> Any:
+        return self._of_current(lambda shard: shard.index)
+
+    def getpad(self) -> Any:
+        return self._of_current(lambda shard: shard.pad)
+
+    def _pin_batches(self, gpu: torch.device | None) -> bool:
+        self._transfer.pins_for = gpu
+        return True
+
+    def _seek_epoch(self, epoch: int) -> None:
+        """Go to the start of this epoch."""
+        self._skips.in_epoch = 0
+        self._start(whole_number("epoch", epoch, 0), 0)
+
+    def _place(self) -> dict[str, Any]:
+        """Where the iterator stands after the batches handed out so far, in JSON's types."""
+        return {
+            "source": self._identity,
+            "epoch": self._epoch,
+            "batches": self._batches_taken,
+            "order_seed": self._loader.sampler.seed,
+            "augment_seed": self._loader.seed,
+            "skips": self._skips.state_dict(),
+        }
+
+    def _resume(self, place: dict[str, Any]) -> bool:
+        """Go on from `place`, with its seeds. If it does not fit, start its epoch and say False."""
+        if place.get("source") != self._identity:
+            self._seek_epoch(place["epoch"])
+            return False
+        sampler = replace(self._loader.sampler, seed=place["order_seed"])
+        self._loader = replace(self._loader, sampler=sampler, seed=place["augment_seed"])
+        self._skips = SkippedSamples.from_state_dict(place["skips"])
+        self._start(place["epoch"], place["batches"])
+        return True
+
+    def _start(self, epoch: int, first_batch: int) -> None:
+        self._epoch, self._first_batch = epoch, first_batch
+        self._shards = []
+        self._prefetcher.start(self._loader.jobs(epoch, first_batch))
+
+    @property
+    def _batches_taken(self) -> int:
+        """In this epoch, counting those that raised an error or were skipped whole."""
+        return self._first_batch + self._prefetcher.taken
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        """What must be the same for a batch's number to mean the same samples."""
+        sampler = self._loader.sampler
+        return {
+            "samples": sampler.count,
+            "part": [sampler.part.start, sampler.part.stop],
+            "batch_size": self.batch_size,
+            "shuffle": sampler.shuffle,
+        }
+
+    def _of_current(self, pick: Callable[[Any], Any]) -> Any:
+        if not self._shards:
+            raise CallOrderError("there is no current batch: iter_next() must return True first")
+        picked = [pick(shard) for shard in self._shards]
+        return picked if self._gives_lists else picked[0]
 
 
 class ImageRecordIter(ImagePipeline):
@@ -19,8 +208,8 @@ class ImageRecordIter(ImagePipeline):
     `path_imgidx` may list only some records; without it the file is scanned once. `path_imglist`
     names a .lst whose labels replace the records' own. A batch's `index` holds its records' ids.
 
-    An epoch has each sample of the part once, and the last batch is filled up, with the filler
-    counted in `pad`. The seed decides every epoch's order and augmentation.
+    An epoch has each sample of the part once, and the last batch is padded, as `pad` says.
+    The seed decides every epoch's order and augmentation.
 
     `settings` are MXNet's, with MXNet's defaults (see docs/images.md):
 
@@ -52,11 +241,11 @@ class ImageRecordIter(ImagePipeline):
         path_imglist: StrPath | None = None,
         **settings: Any,
     ) -> None:
-        def open_samples(skips_errors: bool) -> Samples:
-            records = RecordSamples(path_imgrec, path_imgidx, past_damage=skips_errors)
-            return Relabelled(records, path_imglist) if path_imglist else records
+        def open_dataset(skips_errors: bool) -> ImageDataset:
+            records = RecordDataset(path_imgrec, path_imgidx, past_damage=skips_errors)
+            return RelabelledDataset(records, path_imglist) if path_imglist else records
 
-        super().__init__(open_samples, data_shape, batch_size, **settings)
+        super().__init__(open_dataset, data_shape, batch_size, **settings)
 
 
 class ImageFolderIter(ImagePipeline):
@@ -81,7 +270,7 @@ class ImageFolderIter(ImagePipeline):
         classes: Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
-        def open_samples(skips_errors: bool) -> Samples:
+        def open_dataset(skips_errors: bool) -> ImageDataset:
             if not path_imglist and not os.path.isfile(root):
                 files = class_folders(root, classes)
             elif classes is not None:
@@ -93,4 +282,4 @@ class ImageFolderIter(ImagePipeline):
             self.classes = files.classes
             return files
 
-        super().__init__(open_samples, data_shape, batch_size, **settings)
+        super().__init__(open_dataset, data_shape, batch_size, **settings)

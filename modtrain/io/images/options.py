@@ -17,7 +17,7 @@ _TUNING_HINTS = {"ctx", "device_id", "shuffle_chunk_seed", "shuffle_chunk_size",
 _NEUTRAL_VALUES = {"aug_seq": "aug_default", "mean_img": ""}
 
 
-def share_out(owner: str, arguments: Mapping[str, Any], *stages: Any) -> list[dict[str, Any]]:
+def split_arguments(owner: str, arguments: Mapping[str, Any], *stages: Any) -> list[dict[str, Any]]:
     """For each of the dataclasses `stages`, the arguments that it has a field with a default for.
 
     None stands for the default. What is left over must be something that would not have changed

@@ -7,7 +7,7 @@ import pytest
 
 from modtrain.errors import FormatError, ModtrainWarning
 from modtrain.io import ImageRecordIter
-from modtrain.io.images.records import RecordSamples
+from modtrain.io.images.datasets import RecordDataset
 from modtrain.recordio import MXIndexedRecordIO, pack, pack_img
 from tests.records import (
     encoded,
@@ -75,7 +75,7 @@ def test_images_past_4_gb_are_read(tmp_path, index):
     if index == "listed":
         assert ids(opened(rec, idx)) == [100, 101]
     else:
-        samples = RecordSamples(rec, None, past_damage=False)
+        samples = RecordDataset(rec, None, past_damage=False)
         assert samples.read(len(samples) - 1) == (encoded(picture(101)), (101,), 101)
 
 

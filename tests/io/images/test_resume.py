@@ -9,7 +9,7 @@ import pytest
 
 import modtrain as mx
 from modtrain.errors import FormatError, ModtrainWarning
-from modtrain.io.images.records import RecordSamples
+from modtrain.io.images.datasets import RecordDataset
 from tests.records import encoded, ids, picture, write_files, write_folders
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has skipped")
@@ -103,8 +103,8 @@ def test_the_batches_before_the_place_are_not_read(rec, monkeypatch):
     second = opened(rec, shuffle=False, batch_size=2)
     list(second)  # So that it has nothing in hand.
 
-    positions, read = [], RecordSamples.read
-    monkeypatch.setattr(RecordSamples, "read", lambda *at: positions.append(at[1]) or read(*at))
+    positions, read = [], RecordDataset.read
+    monkeypatch.setattr(RecordDataset, "read", lambda *at: positions.append(at[1]) or read(*at))
     second._resume(place)
     assert ids(second) == [10, 12, 13]
     assert sorted(positions) == [10, 11, 12, 13]

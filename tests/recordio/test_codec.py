@@ -7,7 +7,7 @@ import pytest
 
 from modtrain.errors import FormatError
 from modtrain.recordio import pack, unpack_img
-from modtrain.recordio.headers import read_header
+from modtrain.recordio.codec import read_header
 from tests.records import encoded, photo, picture, with_orientation
 
 FILES = {

@@ -1,7 +1,9 @@
-"""Handing a batch to the devices."""
+"""A batch's memory on the host, and its transfer to the devices."""
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
@@ -13,12 +15,13 @@ from ...batch.data_batch import DataBatch, DataDesc
 from ...batch.split import split_rows
 from ...context import Context, torch_device
 from ...ndarray import NDArray
-from .batching import Buffers, Staged
+from .loader import HostBuffers, StagedBatch
 from .normaliser import Normaliser
-from .recycling import Recycler
+
+_MAX_SPARE = 2
 
 
-class Delivery:
+class DeviceTransfer:
     """Allocates batches on the host, and later cuts each into a shard for each context.
 
     For the CPU, the loader's threads normalise. With a GPU among the contexts, the pixels stay
@@ -46,29 +49,49 @@ class Delivery:
             (label.shape, np.float32),
             ((size, 2), np.float32),
         ]
-        self._recyclers = [Recycler(*buffer) for buffer in self._buffers]
+        self._pools = [BufferPool(*buffer) for buffer in self._buffers]
 
-    def allocate(self) -> Buffers:
+    def allocate(self) -> HostBuffers:
         if (gpu := self._gpu or self.pins_for) is None:
-            return Buffers(*(torch.from_numpy(recycler.take()) for recycler in self._recyclers))
+            return HostBuffers(*(torch.from_numpy(pool.take()) for pool in self._pools))
         types = (getattr(torch, np.dtype(dtype).name) for _, dtype in self._buffers)
         shapes = (shape for shape, _ in self._buffers)
-        return Buffers(*map(partial(_cuda.pinned_empty, device=gpu), shapes, types))
+        return HostBuffers(*map(partial(_cuda.pinned_empty, device=gpu), shapes, types))
 
-    def shards(self, batch: Staged) -> list[DataBatch]:
-        shards, start, pads = [], 0, batch.deal(self._rows)
+    def shards(self, batch: StagedBatch) -> list[DataBatch]:
+        shards, start, pads = [], 0, batch.rebalance(self._rows)
         for context, device, count, pad in zip(
             self._contexts, self._devices, self._rows, pads, strict=True
         ):
             rows = slice(start, start := start + count)
-            images, labels = self._send(Buffers(*(b[rows] for b in batch.buffers)), device)
+            images, labels = self._send(HostBuffers(*(b[rows] for b in batch.buffers)), device)
             data, label = NDArray(images.permute(0, 3, 1, 2), context), NDArray(labels, context)
             shards.append(DataBatch([data], [label], pad, batch.ids[rows]))
         return shards
 
-    def _send(self, shard: Buffers, device: torch.device) -> Sequence[torch.Tensor]:
+    def _send(self, shard: HostBuffers, device: torch.device) -> Sequence[torch.Tensor]:
         def upload() -> list[torch.Tensor]:
             pixels, labels, lighting = (each.to(device, non_blocking=True) for each in shard)
             return [self._normaliser.on_device(pixels, lighting, self._constants[device]), labels]
 
         return shard[:2] if self._gpu is None else _cuda.on_copy_stream(device, upload)
+
+
+class BufferPool:
+    """Uninitialised arrays of one shape and type, reused once nothing refers to them.
+
+    The system clears new memory as it is first touched, which costs as much as normalising does.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: type[np.generic]) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._spare: deque[np.ndarray] = deque(maxlen=_MAX_SPARE)
+
+    def take(self) -> np.ndarray:
+        """An array that is the caller's for as long as it, or any view of it, is alive."""
+        # NumPy asks for huge pages, which are much cheaper to touch than torch's.
+        memory = self._spare.pop() if self._spare else np.empty(self._shape, self._dtype)
+        # Through a memoryview, or views would refer to `memory` and not keep `view` alive.
+        view = np.asarray(memory.data)
+        weakref.finalize(view, self._spare.append, memory)
+        return view

@@ -8,7 +8,7 @@ import modtrain as mx
 from modtrain import _cuda
 from modtrain.errors import ModtrainWarning
 from modtrain.io.images.normaliser import Normaliser
-from modtrain.io.images.recycling import Recycler
+from modtrain.io.images.to_device import BufferPool
 from modtrain.ndarray.interop import as_tensor
 from tests.records import write_records
 
@@ -66,12 +66,12 @@ def test_memory_is_used_again_only_once_every_view_of_it_is_dropped(rec):
     assert sum(1 for _ in batches) == 12
     assert np.array_equal(kept, before)
 
-    recycler = Recycler((4, 4), np.float32)
-    view = recycler.take()[1:]
+    pool = BufferPool((4, 4), np.float32)
+    view = pool.take()[1:]
     view[...] = 7
-    recycler.take()[...] = 1
+    pool.take()[...] = 1
     del view
-    assert (recycler.take()[1:] == 7).all()
+    assert (pool.take()[1:] == 7).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

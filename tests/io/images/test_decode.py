@@ -6,7 +6,7 @@ import pytest
 
 from modtrain.errors import FormatError
 from modtrain.io import ImageRecordIter
-from modtrain.io.images import jpeg
+from modtrain.io.images import decode
 from tests.records import encoded, photo, picture, with_orientation, write_files
 
 # 16 x 16 pixels of C, M, Y, K = 20, 200, 120, 30.
@@ -21,7 +21,7 @@ NOISE = encoded(picture(0, (96, 96, 3)), ".jpg")
 @pytest.fixture(params=["simplejpeg", "opencv"])
 def decoder(request, monkeypatch):
     if request.param == "opencv":
-        monkeypatch.setattr(jpeg, "strict_decoder", lambda: None)
+        monkeypatch.setattr(decode, "strict_decoder", lambda: None)
     else:
         pytest.importorskip("simplejpeg")
 
