@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from ..._validation import part_of, whole_number
 from ..adapters.base import known_length
-from .columns import Columns
+from .collate import Collator
 from .info import BatchInfo
 from .iterator import MakerIter, Names, chosen_seed, named
 from .makers import Maker
@@ -21,11 +21,11 @@ class DatasetIter(MakerIter):
     """Batches from an indexable dataset: PyTorch's, Hugging Face's, Gluon's, or a list.
 
     A sample is a tuple of its data and labels, or a dict of them by name, whose other keys are
-    left out. A short last batch is kept, and a batch's `index` holds its places in the dataset.
+    left out. A short last batch is kept, and a batch's `index` holds its dataset indices.
 
     Args:
         dataset: Anything with `len(dataset)` and `dataset[i]`.
-        batch_size: The rows of a batch, over all devices.
+        batch_size: The samples in a batch, over all devices.
         shuffle: Whether each epoch has an order of its own, drawn from `seed`.
         transform: Takes one sample as the dataset gives it, and returns the one to use.
         num_parts: Cut each epoch into this many parts, which together have each sample once
@@ -113,13 +113,13 @@ class _ByIndex(Maker):
     dataset: Any
     order: _Order
 
-    def _fill(self, columns: Columns, info: BatchInfo) -> None:
+    def _fill(self, collator: Collator, info: BatchInfo) -> None:
         indices = self.order.of_batch(info).tolist()
         if not indices:
             raise StopIteration
         try:
             for index, sample in zip(indices, self._samples(indices), strict=True):
-                columns.add_sample(self.source(sample), f"dataset[{index}]")
+                collator.add_sample(self.source(sample), f"dataset[{index}]")
         except StopIteration as error:  # It would end the epoch early, and unnoticed.
             raise RuntimeError(
                 f"the dataset or its transform raised StopIteration on one of the samples {indices}"

@@ -16,18 +16,17 @@ from ...batch.data_batch import DataDesc
 from ...batch.normalise import InputSpec
 from ..iterator import WholeBatchIter
 from ..walks import Place
-from .columns import allocate_private
+from .collate import allocate_private
 from .delivery import Delivery
 from .info import BatchInfo
-from .makers import ByBatch, BySample, Made, Maker
-from .pool import Pool
-from .seeding import seeded
+from .makers import ByBatch, BySample, Made, Maker, seeded
+from .workers import WorkerPool
 
 Names = str | Sequence[str] | None
 
 
 class MakerIter(WholeBatchIter):
-    """Walks through a maker's batches. Its place is all the state that it has."""
+    """Iterates over a maker's batches. Its seed, epoch and iteration are all its state."""
 
     def __init__(
         self,
@@ -52,7 +51,7 @@ class MakerIter(WholeBatchIter):
         self._is_over = False
         self._peeked: Made | None = None
         self._descriptions: list[list[DataDesc]] | None = None
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
         if self._num_workers:
             self._open_pool()  # A fork is safest early, before training has started its threads.
 
@@ -88,7 +87,7 @@ class MakerIter(WholeBatchIter):
             self._coming, self._peeked = place, None
         self._is_over = False
         if self._peeked is None and self._pool is not None and self._pool.is_open():
-            self._pool.look_ahead(place)
+            self._pool.prefetch_from(place)
 
     def _place(self) -> Place:
         return {
@@ -153,9 +152,9 @@ class MakerIter(WholeBatchIter):
             )
         return self._descriptions
 
-    def _open_pool(self) -> Pool:
+    def _open_pool(self) -> WorkerPool:
         if self._pool is None or not self._pool.is_open():
-            self._pool = Pool(
+            self._pool = WorkerPool(
                 self._maker, self._seed, self._num_workers, self._prefetch, self._start_method
             )
         return self._pool
@@ -170,7 +169,7 @@ class ExternalSourceIter(MakerIter):
 
     Args:
         source: Called with a `SampleInfo` for each sample.
-        batch_size: The rows of a batch, over all devices.
+        batch_size: The samples in a batch, over all devices.
         batch: Call `source` once for each batch instead, with its number in the epoch.
         batch_info: With `batch`, pass a `BatchInfo` in place of that number.
         num_workers: The processes that call `source`. With 0, this one does.
