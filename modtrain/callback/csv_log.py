@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 from .._files import StrPath, atomic_write, read_lines
 from ..errors import FormatError
 from .base import Record, Run
-from .logbook import Logbook, unused
+from .file_logger import FileLogger, unused_path
 
 _TIMING = ("elapsed_seconds", "samples_per_second")
 _FIRST_COLUMNS = ("epoch", "step", *_TIMING, "learning_rate")
 
 
-class CSVLogger(Logbook):
+class CSVLogger(FileLogger):
     """Writes a row for each record, and for every `every` steps. A step has at most one row.
 
     A resumed run replaces the rows that came after its checkpoint. Any other run first moves a
@@ -32,18 +32,18 @@ class CSVLogger(Logbook):
         self._last: Record = {}
         self._last_offset = 0
 
-    def _open(self, run: Run, bookmark: Any) -> None:
+    def _open(self, run: Run, position: Any) -> None:
         if self.path.exists() and not self.path.is_file():
             raise OSError(f"CSVLogger cannot write '{self.path}': it exists, and is not a file")
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        columns, rows = self._read() if bookmark is not None else ([], [])
-        if not columns or bookmark != (_stamp(rows[0]) if rows else ""):
+        columns, rows = self._read() if position is not None else ([], [])
+        if not columns or position != (_stamp(rows[0]) if rows else ""):
             self._set_aside()
             columns, rows = [], []
         kept = [row for row in rows if int(row["step"]) <= run.step]
         self._rewrite([*columns, *_FIRST_COLUMNS, *run.metric_keys], kept)
 
-    def _bookmark(self) -> str:
+    def _position(self) -> str:
         return self._first
 
     def _write(self, row: Record) -> None:
@@ -96,7 +96,7 @@ class CSVLogger(Logbook):
 
     def _set_aside(self) -> None:
         if self.path.exists() and self.path.stat().st_size:
-            aside = unused(self.path.parent, f"{self.path.stem}.earlier-", self.path.suffix)
+            aside = unused_path(self.path.parent, f"{self.path.stem}.earlier-", self.path.suffix)
             self.path.rename(aside)
             logging.info('Moved the log of an earlier run to "%s"', aside)
 

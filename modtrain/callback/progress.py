@@ -51,7 +51,7 @@ class ProgressBar(Callback):
         self.length = whole_number("length", length, 1)
         self.interval, self.stream = interval, stream
         self._view: _View | None = None
-        self._pass: Run | None = None
+        self._epoch_run: Run | None = None
 
     def on_start(self, run: Run) -> None:
         self.on_end(run)
@@ -75,11 +75,11 @@ class ProgressBar(Callback):
             view.close()
 
     def __call__(self, param: BatchEndParam) -> None:
-        """Follow a pass by its batches alone: one begins where their count starts over."""
-        run, done = self._pass, param.nbatch + 1
+        """Follow an epoch by its batches alone: one begins where their count starts over."""
+        run, done = self._epoch_run, param.nbatch + 1
         if run is None or param.epoch != run.epoch or done <= run.nbatch:
             known = run.nbatch if run and param.epoch == run.epoch + 1 else None
-            run = self._pass = Run(None, None, param.epoch, step=done, batches_per_epoch=known)
+            run = self._epoch_run = Run(None, None, param.epoch, step=done, batches_per_epoch=known)
             run.rank = 0 if is_rank_zero() else 1
             self.on_start(run)
         run.metric, run.nbatch, run.step = param.eval_metric, done, done
@@ -111,11 +111,11 @@ class _View:
         elif self._line:
             self._line.restore()
 
-    def conclude(self, run: Run, place: str, values: Iterable[tuple[str, Any]]) -> None:
+    def conclude(self, run: Run, position: str, values: Iterable[tuple[str, Any]]) -> None:
         """Leave a line with these values, and the pace since the last such line."""
         now = Moment.of(run)
         pace = self._pace(run, now, self._concluded)
-        self._leave(f"Epoch[{run.epoch}] {place}", *_spelled(values), *pace)
+        self._leave(f"Epoch[{run.epoch}] {position}", *_formatted(values), *pace)
         self._concluded, self._width = now, self._bar.length
 
     def close(self) -> None:
@@ -133,15 +133,15 @@ class _View:
         self._redraw_at = now.seconds + self._interval
 
         done, total = run.nbatch, self._batches_per_epoch(run)
-        place = f"{done}/{total}" if total and done <= total else f"batch {done}"
+        position = f"{done}/{total}" if total and done <= total else f"batch {done}"
         if not total and run.max_steps:
             done, total = run.step, run.max_steps
-            place = f"step {done}/{total}"
+            position = f"step {done}/{total}"
         share = done / total if total and done <= total else None
         if self._line:
-            self._line.show(self._fitted(f"Epoch[{run.epoch}]", share, place, pace, self._line))
+            self._line.show(self._fitted(f"Epoch[{run.epoch}]", share, position, pace, self._line))
         else:
-            self._leave(f"Epoch[{run.epoch}] {place}", *self._values, *pace)
+            self._leave(f"Epoch[{run.epoch}] {position}", *self._values, *pace)
 
     def _batches_per_epoch(self, run: Run) -> int | None:
         return self._bar.total or run.batches_per_epoch
@@ -150,35 +150,35 @@ class _View:
         """A metric that is slow to read is read less often."""
         start = time.perf_counter()
         if start >= self._metric_at or not self._interval:
-            self._values = _spelled(glance(run.metric))
+            self._values = _formatted(glance(run.metric))
             self._metric_at = start + (time.perf_counter() - start) / _MOST_TIME_ON_METRIC
 
     def _pace(self, run: Run, now: Moment, earlier: Moment) -> list[str]:
         from tqdm import tqdm
 
-        stretch, words = now.since(earlier), []
-        if stretch.samples:
-            rate, waited = stretch.samples_per_second, stretch.seconds_waiting
+        interval, words = now.since(earlier), []
+        if interval.samples:
+            rate, waited = interval.samples_per_second, interval.seconds_waiting
             words.append(f"{rate:,.{0 if rate >= 100 else 1}f} samples/s")
-            words.append(f"wait {min(waited / stretch.seconds_training, 1):.0%}")
-        elif stretch.steps:
-            words.append(f"{stretch.steps / stretch.seconds_training:,.1f} batches/s")
+            words.append(f"wait {min(waited / interval.seconds_training, 1):.0%}")
+        elif interval.steps:
+            words.append(f"{interval.steps / interval.seconds_training:,.1f} batches/s")
         so_far = now.since(self._first_step or now)
         if so_far.steps and (left := steps_left(run, self._batches_per_epoch(run))):
             words.append(f"{tqdm.format_interval(left * so_far.seconds / so_far.steps)} left")
         return words
 
     def _fitted(
-        self, epoch: str, share: float | None, place: str, pace: list[str], line: StatusLine
+        self, epoch: str, share: float | None, position: str, pace: list[str], line: StatusLine
     ) -> str:
         """The line for this terminal. Room is saved on spaces, the unit, metrics, then the bar."""
         from tqdm import tqdm
 
         room = line.columns - len(f"{epoch} || ")
         brief = [words.replace(" samples/s", "/s") for words in pace]
-        choices = ["  ".join([place, *self._values, *pace])]
+        choices = ["  ".join([position, *self._values, *pace])]
         for count in range(len(self._values), 0, -1):
-            choices.append(" ".join([place, *self._values[:count], *brief]))
+            choices.append(" ".join([position, *self._values[:count], *brief]))
         text = next((text for text in choices if len(text) + _SHORTEST_BAR <= room), choices[-1])
         if share is None or len(text) + _SHORTEST_BAR > room:
             return f"{epoch} {text}"
@@ -201,7 +201,7 @@ class _View:
             write(self._stream, f"{lines[0]}\n")
 
 
-def _spelled(values: Iterable[tuple[str, Any]]) -> list[str]:
+def _formatted(values: Iterable[tuple[str, Any]]) -> list[str]:
     """Four digits each, with trailing zeros so that the line keeps its length."""
     words = []
     for name, value in values:

@@ -27,20 +27,24 @@ def write(stream: TextIO, text: str) -> None:
 
 
 class StatusLine:
-    """Until `close`, whatever `print` or `logging` sends to a terminal wipes this line first."""
+    """Until `close`, whatever `print` or `logging` sends to a terminal wipes this line first.
+
+    A `tqdm` object would be torn by `print`, and its lock fixes `multiprocessing`'s start method,
+    after which a script's `set_start_method` raises. So tqdm only formats the bar.
+    """
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream.stream if isinstance(stream, _Polite) else stream
+        self._stream = stream.stream if isinstance(stream, _StreamProxy) else stream
         self._text = ""
         self._drawn = 0
         self._is_mid_line = False
         self._lock = threading.RLock()
         self._pid = os.getpid()
         # `print` on another thread holds no reference to its stream, so these must outlive it.
-        self._wrappers: list[_Polite] = []
-        for owner, name in _outlets():
-            if is_terminal(outlet := getattr(owner, name, None)):
-                self._wrappers.append(_Polite(outlet, self))
+        self._wrappers: list[_StreamProxy] = []
+        for owner, name in _stream_holders():
+            if is_terminal(held := getattr(owner, name, None)):
+                self._wrappers.append(_StreamProxy(held, self))
                 # Logging's handler of last resort follows `sys.stderr`, and cannot be set.
                 with suppress(AttributeError):
                     setattr(owner, name, self._wrappers[-1])
@@ -68,21 +72,21 @@ class StatusLine:
     def leave(self, text: str) -> None:
         """Put a line that stays in this one's place."""
         self._text, line = "", "\n" * self._is_mid_line + f"{text}\n"
-        with self.making_way(line):
+        with self.cleared(line):
             write(self._stream, line)
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        with self.making_way(""):
+        with self.cleared(""):
             self._text = ""
         # Handlers that were made in the meantime have taken a wrapper from `sys`.
-        for owner, name in _outlets():
-            if isinstance(outlet := getattr(owner, name, None), _Polite) and outlet.line is self:
+        for owner, name in _stream_holders():
+            if isinstance(held := getattr(owner, name, None), _StreamProxy) and held.line is self:
                 with suppress(AttributeError):
-                    setattr(owner, name, outlet.stream)
+                    setattr(owner, name, held.stream)
 
     @contextmanager
-    def making_way(self, text: str) -> Iterator[None]:
+    def cleared(self, text: str) -> Iterator[None]:
         """Keep the line off the screen while `text` is written."""
         if os.getpid() != self._pid:
             # A forked data loader may have inherited the lock while it was held.
@@ -97,21 +101,21 @@ class StatusLine:
             yield
 
 
-class _Polite:
-    """A stream that has the status line make way before each write."""
+class _StreamProxy:
+    """A stream that clears the status line before each write."""
 
     def __init__(self, stream: Any, line: StatusLine) -> None:
         self.stream, self.line = stream, line
 
     def write(self, text: str) -> int:
-        with self.line.making_way(text):
+        with self.line.cleared(text):
             return self.stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 
 
-def _outlets() -> list[tuple[Any, str]]:
+def _stream_holders() -> list[tuple[Any, str]]:
     """Each object and attribute under which a stream for messages is kept."""
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     handlers = {each for logger in loggers for each in getattr(logger, "handlers", ())}

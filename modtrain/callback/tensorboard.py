@@ -11,12 +11,12 @@ from typing import Any, BinaryIO
 from .._files import StrPath
 from .._optional import import_extra
 from .base import Record, Run
-from .logbook import Logbook, unused
+from .file_logger import FileLogger, unused_path
 
 _NAME = re.compile(r"events\.out\.tfevents\.\d+\.modtrain-(?P<run>\w+)\.\d+")
 
 
-class TensorBoard(Logbook):
+class TensorBoard(FileLogger):
     """Writes what `CSVLogger` does as scalars, with tags such as `train/accuracy`.
 
     A resumed run removes the events that came after its checkpoint. Those of another run of
@@ -33,21 +33,21 @@ class TensorBoard(Logbook):
         self._sizes: dict[str, int] = {}
         self._step, self._tags = 0, list[str]()
 
-    def _open(self, run: Run, bookmark: Any) -> None:
+    def _open(self, run: Run, position: Any) -> None:
         if self.directory.exists() and not self.directory.is_dir():
             raise NotADirectoryError(
                 f"TensorBoard needs a folder, but '{self.directory}' is a file"
             )
         self.directory.mkdir(parents=True, exist_ok=True)
-        self._run_id, sizes, self._step, tags = bookmark or (secrets.token_hex(4), {}, 0, [])
+        self._run_id, sizes, self._step, tags = position or (secrets.token_hex(4), {}, 0, [])
         self._sizes, self._tags = dict(sizes), list(tags)
-        self._clear_up()
+        self._roll_back()
         # A TensorBoard that is watching never rereads a file, and takes files in order of name.
         name = f"events.out.tfevents.{int(time.time())}.modtrain-{self._run_id}.{len(sizes):04d}"
         self._file = open(self.directory / name, "xb")  # noqa: SIM115
         self._append(self._events.Event(file_version="brain.Event:2"))
 
-    def _bookmark(self) -> Any:
+    def _position(self) -> Any:
         return [self._run_id, dict(self._sizes), self._step, list(self._tags)]
 
     def _write(self, row: Record) -> None:
@@ -72,9 +72,9 @@ class TensorBoard(Logbook):
         self._file.flush()
         self._sizes[os.path.basename(self._file.name)] = self._file.tell()
 
-    def _clear_up(self) -> None:
+    def _roll_back(self) -> None:
         """Leave this run's files as they were at its checkpoint, and no other run's beside them."""
-        aside = unused(self.directory, "earlier-")
+        aside = unused_path(self.directory, "earlier-")
         for path in list(self.directory.iterdir()):
             if not (match := _NAME.fullmatch(path.name)):
                 continue

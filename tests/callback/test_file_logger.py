@@ -116,7 +116,7 @@ def die_by_sigkill(folder):
 
 def test_the_logs_survive_sigkill(tmp_path):
     folder = tmp_path / "killed"
-    script = f"from tests.callback.test_logbook import *; die_by_sigkill({str(folder)!r})"
+    script = f"from tests.callback.test_file_logger import *; die_by_sigkill({str(folder)!r})"
     killed = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
     assert killed.returncode == -signal.SIGKILL
     assert from_csv(folder)["epoch"][-1] == from_events(folder)["epoch"][-1] == (14, 2)

@@ -10,7 +10,7 @@ from .base import Callback, Record, Run
 from .pace import Moment
 
 
-class Logbook(Callback):
+class FileLogger(Callback):
     """Turns records and reports into rows with `elapsed_seconds` and `samples_per_second`.
 
     A subclass's log is opened, written and closed on rank 0 alone.
@@ -35,11 +35,11 @@ class Logbook(Callback):
         if self._previous is None:
             return
         now = Moment.of(run)
-        stretch, self._previous = now.since(self._previous), now
+        interval, self._previous = now.since(self._previous), now
         row = {key: value for key, value in record.items() if value is not None}
-        if stretch.steps:
+        if interval.steps:
             row["elapsed_seconds"] = round(now.seconds - self._began, 3)
-            row["samples_per_second"] = round(stretch.samples_per_second, 2)
+            row["samples_per_second"] = round(interval.samples_per_second, 2)
         self._write(row)
 
     def on_record(self, run: Run, record: Record) -> None:
@@ -53,16 +53,16 @@ class Logbook(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._previous is None:
             return self._saved
-        return {"elapsed": time.perf_counter() - self._began, "bookmark": self._bookmark()}
+        return {"elapsed": time.perf_counter() - self._began, "bookmark": self._position()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
-    def _open(self, run: Run, bookmark: Any) -> None:
-        """Go back to `bookmark` in this run's log; or without one, begin a log."""
+    def _open(self, run: Run, position: Any) -> None:
+        """Go back to `position` in this run's log; or without one, begin a log."""
         raise NotImplementedError
 
-    def _bookmark(self) -> Any:
+    def _position(self) -> Any:
         raise NotImplementedError
 
     def _write(self, row: Record) -> None:
@@ -73,7 +73,7 @@ class Logbook(Callback):
         raise NotImplementedError
 
 
-def unused(folder: Path, before: str, after: str = "") -> Path:
+def unused_path(folder: Path, before: str, after: str = "") -> Path:
     """The first path with a number between `before` and `after` that does not exist."""
     paths = (folder / f"{before}{number}{after}" for number in count(1))
     return next(path for path in paths if not path.exists())
