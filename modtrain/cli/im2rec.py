@@ -21,7 +21,7 @@ from .._files import atomic_write
 from ..errors import FormatError, ModtrainWarning
 from ..io.images.datasets import FileDataset, class_folders, listed_files, locate_errors
 from ..io.images.decode import EncodedImage
-from ..io.images.geometry import AREA, LINEAR, Crop, Resize
+from ..io.images.geometry import AREA, LINEAR, CropImage, ResizeImage
 from ..recordio import IRHeader, codec, pack
 from ..recordio.codec import MAX_PIXELS, Header
 from ..recordio.framing import frame
@@ -186,14 +186,14 @@ class Recoder:
         rows, columns = image.shape[:2]
         short = min(rows, columns)
         if self.center_crop:
-            image = Crop((short, short), (rows - short) // 2, (columns - short) // 2)(image)
+            image = CropImage((short, short), (rows - short) // 2, (columns - short) // 2)(image)
             rows = columns = short
         if not self.resize:
             return image
         size = self.resize * rows // short, self.resize * columns // short
         if size[0] * size[1] > MAX_PIXELS:
             raise FormatError(f"--resize would make it {size[1]} x {size[0]}, which is too large")
-        return Resize(size, AREA if self.resize < short else LINEAR)(image)
+        return ResizeImage(size, AREA if self.resize < short else LINEAR)(image)
 
 
 def _is_plain(header: Header) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..io.images.datasets import ImageDataset
 from ..io.images.decode import EncodedImage
-from ..io.images.geometry import AREA, NEAREST, Resize
+from ..io.images.geometry import AREA, NEAREST, ResizeImage
 from ..recordio import codec
 
 _MAX_IMAGES, _MAX_COLUMNS = 60, 10
@@ -41,7 +41,7 @@ def _thumbnail(encoded: bytes) -> np.ndarray:
     image = EncodedImage(encoded, channels=3).pixels()
     factor = _SIDE / max(image.shape[:2])
     rows, columns = (max(1, round(side * factor)) for side in image.shape[:2])
-    return Resize((rows, columns), AREA if factor < 1 else NEAREST)(image)
+    return ResizeImage((rows, columns), AREA if factor < 1 else NEAREST)(image)
 
 
 def _write(sheet: np.ndarray, text: str, centre: int, base: int) -> None:

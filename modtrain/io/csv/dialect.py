@@ -28,7 +28,7 @@ _NOT_NAMES = {"na", "n/a", "#n/a", "<na>", "null", "none", "true", "false"}
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 
 
-class Settings(NamedTuple):
+class DialectOptions(NamedTuple):
     """What the user has said of a file. None leaves it to be worked out."""
 
     delimiter: str | None
@@ -44,7 +44,7 @@ class Dialect(NamedTuple):
     decimal: str
 
 
-def sniff(path: Path, width: int, given: Settings) -> Dialect:
+def sniff(path: Path, width: int, given: DialectOptions) -> Dialect:
     """The dialect of a file whose rows should have `width` values."""
     rows = _rows(path, given.skip_rows)
     if not (head := list(islice(rows, 2))):

@@ -12,7 +12,7 @@ from ..._validation import whole_number
 from ...batch.data_batch import DataDesc
 from ...errors import FormatError, ModtrainWarning, UnsupportedError
 from ..single_input import HostBatch, SingleInputIter, output_type
-from .dialect import Settings
+from .dialect import DialectOptions
 from .table import Table
 
 _TYPES = ("float32", "float16", "float64", "int32", "int64", "int8", "uint8")
@@ -60,14 +60,14 @@ class CSVIter(SingleInputIter):
     ) -> None:
         _check_hints(hints)
         batch_size = whole_number("batch_size", batch_size, 1)
-        settings = _settings(delimiter, decimal, skip_rows)
+        options = _dialect_options(delimiter, decimal, skip_rows)
         self._dtype = np.dtype(output_type(dtype, _TYPES))
         data_shape = _as_shape("data_shape", data_shape)
         label_shape = _as_shape("label_shape", label_shape)
-        self._data = Table(data_csv, "data", data_shape, self._dtype, settings)
+        self._data = Table(data_csv, "data", data_shape, self._dtype, options)
         self._labels = None
         if label_csv is not None and label_csv != "NULL":
-            self._labels = Table(label_csv, "label", label_shape, self._dtype, settings)
+            self._labels = Table(label_csv, "label", label_shape, self._dtype, options)
             _check_pairing(self._data, self._labels)
         else:
             _warn_of_empty_rows(self._data)
@@ -126,13 +126,15 @@ def _as_shape(name: str, value: Any) -> tuple[int, ...]:
     return tuple(whole_number(f"each size in {name}", size, 1) for size in sizes)
 
 
-def _settings(delimiter: str | None, decimal: str | None, skip_rows: int | None) -> Settings:
+def _dialect_options(
+    delimiter: str | None, decimal: str | None, skip_rows: int | None
+) -> DialectOptions:
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '0123456789+-.e"\r\n'):
         raise ValueError(f"delimiter must be one character, such as ';', but is {delimiter!r}")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', but is {decimal!r}")
     skip_rows = None if skip_rows is None else whole_number("skip_rows", skip_rows, 0)
-    return Settings(delimiter, decimal, skip_rows)
+    return DialectOptions(delimiter, decimal, skip_rows)
 
 
 def _check_hints(hints: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from ..._files import Line, StrPath, line_location, read_line_chunks
 from ...errors import FormatError
 from .dialect import (
     Dialect,
-    Settings,
+    DialectOptions,
     has_fields,
     is_blank,
     is_comment,
@@ -39,7 +39,12 @@ class Table:
     """
 
     def __init__(
-        self, path: StrPath, role: str, shape: tuple[int, ...], dtype: np.dtype, given: Settings
+        self,
+        path: StrPath,
+        role: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        given: DialectOptions,
     ) -> None:
         self.name = os.fspath(path)
         self.rows = 0

@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 
 from .decode import EncodedImage
-from .geometry import Geometry, cheapest_plan
+from .geometry import GeometryAugmenter, cheapest_plan
 from .options import not_negative
 
 _LARGE_PIXELS = 2**20
@@ -28,8 +28,8 @@ _NEED_COLOUR = ("saturation", "random_h", "random_s", "pca_noise")
 class ImageTransform:
     """Decodes, then applies `geometry` and `colour`, in uint8 throughout."""
 
-    geometry: Geometry
-    colour: Colour
+    geometry: GeometryAugmenter
+    colour: ColourAugmenter
     reduced_decode: bool | None
 
     def __call__(self, encoded: bytes, is_verified: bool, random: Random, out: np.ndarray) -> None:
@@ -68,7 +68,7 @@ class ImageTransform:
 
 
 @dataclass(frozen=True)
-class Colour:
+class ColourAugmenter:
     """Jitter in random order, a shift in HSL, then PCA noise. The fields are MXNet's arguments."""
 
     channels: int
@@ -87,7 +87,7 @@ class Colour:
 
     @property
     def is_neutral(self) -> bool:
-        return self == Colour(self.channels)
+        return self == ColourAugmenter(self.channels)
 
     def __call__(self, image: np.ndarray, random: Random) -> None:
         """Change an image of (rows, columns, channels) in place. Alpha stays as it is."""

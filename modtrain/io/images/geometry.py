@@ -31,7 +31,7 @@ _CROP_ATTEMPTS = 10
 _NO_LIMIT = 1e10
 
 
-class Resize(NamedTuple):
+class ResizeImage(NamedTuple):
     size: Size
     method: int
 
@@ -46,7 +46,7 @@ class Resize(NamedTuple):
         return cv2.resize(image, self.size[::-1], interpolation=self.method)
 
 
-class Warp(NamedTuple):
+class WarpImage(NamedTuple):
     size: Size
     method: int
     matrix: np.ndarray
@@ -61,7 +61,7 @@ class Warp(NamedTuple):
         return cv2.warpAffine(image, self.matrix, self.size[::-1], flags=method, borderValue=fill)
 
 
-class Pad(NamedTuple):
+class PadImage(NamedTuple):
     size: Size
     margin: int
     fill: int
@@ -73,7 +73,7 @@ class Pad(NamedTuple):
         return cv2.copyMakeBorder(image, *margins, cv2.BORDER_CONSTANT, value=fill)
 
 
-class Crop(NamedTuple):
+class CropImage(NamedTuple):
     size: Size
     top: int
     left: int
@@ -81,14 +81,14 @@ class Crop(NamedTuple):
     def __call__(self, image: np.ndarray) -> np.ndarray:
         return image[self.top : self.top + self.size[0], self.left : self.left + self.size[1]]
 
-    def reduced(self, by: int) -> Crop:
+    def reduced(self, by: int) -> CropImage:
         """The same part, to the nearest pixel, of an image that is `by` times smaller."""
         edges = self.top, self.left, self.top + self.size[0], self.left + self.size[1]
         top, left, bottom, right = ((edge + by // 2) // by for edge in edges)
-        return Crop((bottom - top, right - left), top, left)
+        return CropImage((bottom - top, right - left), top, left)
 
 
-Transform = Resize | Warp | Pad | Crop
+Transform = ResizeImage | WarpImage | PadImage | CropImage
 """Each gives an image of its `size`, and never writes to the one that it is given."""
 
 
@@ -105,15 +105,15 @@ def cheapest_plan(size: Size, steps: list[Transform], may_reduce: bool) -> Decod
     """The least of an image of `size` that `steps` can work from without enlarging more of it."""
     reduction, rows = 1, None
     match steps:
-        case [Crop() as crop, Resize() as resize, *rest] if may_reduce:
+        case [CropImage() as crop, ResizeImage() as resize, *rest] if may_reduce:
             reduction = _reduction(crop.size, resize.size)
             crop = crop.reduced(reduction)
             steps, rows = [crop, resize, *rest], crop.top + crop.size[0]
-        case [Crop() as crop, *_]:
+        case [CropImage() as crop, *_]:
             rows = crop.top + crop.size[0]
-        case [Resize() as resize, *rest]:
+        case [ResizeImage() as resize, *rest]:
             reduction = _reduction(size, resize.size) if may_reduce else 1
-            if rest and isinstance(kept := rest[0], Crop):
+            if rest and isinstance(kept := rest[0], CropImage):
                 share = (kept.top + kept.size[0] + 1) / resize.size[0]
                 rows = math.ceil(share * math.ceil(size[0] / reduction)) + _KERNEL_REACH
     return DecodePlan(reduction, rows, steps)
@@ -128,7 +128,7 @@ def _reduction(source: Size, target: Size) -> int:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class GeometryAugmenter:
     """Resizes, warps, pads, crops to `size` and mirrors. The other fields are MXNet's arguments."""
 
     size: Size
@@ -196,21 +196,33 @@ class Geometry:
 
         if self.resize != -1:
             target = self.resize * size[0] // min(size), self.resize * size[1] // min(size)
-            add(Resize(target, self._method(size, target, random)))
+            add(ResizeImage(target, self._method(size, target, random)))
         if self._warps:
             add(self._warp(size, random))
         if self.pad:
-            add(Pad((size[0] + 2 * self.pad, size[1] + 2 * self.pad), self.pad, self.fill_value))
+            add(
+                PadImage(
+                    (size[0] + 2 * self.pad, size[1] + 2 * self.pad), self.pad, self.fill_value
+                )
+            )
         if window := self._window(size, random):
             add(window)
-            add(Resize(self.size, self._method(size, self.size, random)))
+            add(ResizeImage(self.size, self._method(size, self.size, random)))
             return steps
         if size[0] < self.size[0] or size[1] < self.size[1]:
             method = self._method(size, self.size, random)
             if size[0] < self.size[0]:
-                add(Resize((self.size[0], _in_proportion(size[1], self.size[0], size[0])), method))
+                add(
+                    ResizeImage(
+                        (self.size[0], _in_proportion(size[1], self.size[0], size[0])), method
+                    )
+                )
             if size[1] < self.size[1]:
-                add(Resize((_in_proportion(size[0], self.size[1], size[1]), self.size[1]), method))
+                add(
+                    ResizeImage(
+                        (_in_proportion(size[0], self.size[1], size[1]), self.size[1]), method
+                    )
+                )
         add(_crop(size, self.size, random if self.rand_crop else None))
         return steps
 
@@ -247,7 +259,7 @@ class Geometry:
             or (self.min_img_size, self.max_img_size) != (0, _NO_LIMIT)
         )
 
-    def _warp(self, size: Size, random: Random) -> Warp:
+    def _warp(self, size: Size, random: Random) -> WarpImage:
         """Rotation, then a change of scale and aspect, then shear, all about the centre."""
         limit = int(self.max_rotate_angle)
         angle = math.radians(self.rotate if self.rotate > 0 else random.randint(-limit, limit))
@@ -262,9 +274,9 @@ class Geometry:
         canvas = np.clip(np.float32(scale) * extent, max(self.min_img_size, 1), self.max_img_size)
         matrix = np.column_stack([linear, (canvas - linear @ extent) / 2])
         target = int(canvas[1]), int(canvas[0])
-        return Warp(target, self._method(size, target, random), matrix, self.fill_value)
+        return WarpImage(target, self._method(size, target, random), matrix, self.fill_value)
 
-    def _window(self, size: Size, random: Random) -> Crop | None:
+    def _window(self, size: Size, random: Random) -> CropImage | None:
         """The part of the image to be resized to the batch's size, if one is asked for and fits."""
         if self._crops_a_square:
             largest = min(*size, self.max_crop_size)
@@ -292,12 +304,12 @@ class Geometry:
         return LINEAR
 
 
-def _crop(source: Size, size: Size, random: Random | None) -> Crop:
+def _crop(source: Size, size: Size, random: Random | None) -> CropImage:
     """A crop from anywhere, or without `random` from the centre."""
     spare_rows, spare_columns = source[0] - size[0], source[1] - size[1]
     if random is None:
-        return Crop(size, spare_rows // 2, spare_columns // 2)
-    return Crop(size, random.randint(0, spare_rows), random.randint(0, spare_columns))
+        return CropImage(size, spare_rows // 2, spare_columns // 2)
+    return CropImage(size, random.randint(0, spare_rows), random.randint(0, spare_columns))
 
 
 def _in_proportion(length: int, new: int, old: int) -> int:

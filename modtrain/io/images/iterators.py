@@ -18,10 +18,10 @@ from ...errors import CallOrderError
 from ..iterator import DataIter
 from ..single_input import output_type
 from . import options
-from .augment import Colour, ImageTransform
+from .augment import ColourAugmenter, ImageTransform
 from .datasets import ImageDataset, RecordDataset, RelabelledDataset, class_folders, listed_files
 from .decode import import_decoders
-from .geometry import Geometry
+from .geometry import GeometryAugmenter
 from .loader import BatchLoader, EpochSampler, SkippedSamples, StagedBatch
 from .normaliser import Normaliser
 from .prefetch import Prefetcher
@@ -67,10 +67,12 @@ class ImagePipeline(DataIter):
         dtype = output_type(dtype, ("float32", "float16", "float64", "uint8"))
         skips_errors = options.skips_errors(on_error)
         geometry, colour, normalisation = options.split_arguments(
-            type(self).__name__, augmentation, Geometry, Colour, Normaliser
+            type(self).__name__, augmentation, GeometryAugmenter, ColourAugmenter, Normaliser
         )
         augment = ImageTransform(
-            Geometry((height, width), **geometry), Colour(channels, **colour), reduced_decode
+            GeometryAugmenter((height, width), **geometry),
+            ColourAugmenter(channels, **colour),
+            reduced_decode,
         )
         normaliser = Normaliser(channels, dtype, **normalisation)
 
