@@ -41,11 +41,11 @@ class Count:
     def start_over(self) -> None:
         """Forget what has been counted of this epoch."""
 
-    def state(self) -> Any:
+    def state_dict(self) -> Any:
         """What has been counted so far, in plain values."""
 
-    def restore(self, state: Any) -> None:
-        """Go on from a `state`."""
+    def load_state_dict(self, state: Any) -> None:
+        """Go on from a `state_dict`."""
 
     def _warn(self, reason: str) -> None:
         if not self._warned:
@@ -112,10 +112,10 @@ class ShardCount(Count):
         left = (self._shard_sizes[shard] - read for shard in self._shard_ids)
         return list(map(min, rows, left))
 
-    def state(self) -> Any:
+    def state_dict(self) -> Any:
         return [self._run, list(self._shard_ids)]
 
-    def restore(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self._run, self._shard_ids = state
 
     def next_epoch(self) -> None:
@@ -171,10 +171,10 @@ class SizeCount(Count):
     def start_over(self) -> None:
         self._left = self.size
 
-    def state(self) -> Any:
+    def state_dict(self) -> Any:
         return self._left
 
-    def restore(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self._left = state
 
 

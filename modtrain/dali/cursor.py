@@ -10,12 +10,13 @@ import numpy as np
 from .._optional import import_dali
 from ..batch.data_batch import DataBatch, DataDesc
 from ..errors import CallOrderError, ModtrainWarning
-from ..io.walks import Place, quietly
+from ..io.adapters.base import quietly
+from ..io.iterator import StateDict
 from .counting import Count
 from .outputs import OutputMap
 from .pipelines import Pipelines, rows_of
 
-# The time that a checkpoint takes goes with its size, which DALI 1 makes megabytes. A place is
+# The time that a checkpoint takes goes with its size, which DALI 1 makes megabytes. A state is
 # wanted after every batch, so it holds an earlier checkpoint, and resuming reads on from that.
 _CHECKPOINT_BYTES_PER_BATCH = 1 << 14
 
@@ -30,7 +31,7 @@ class Cursor:
         self._outputs, self._keeps_filler = outputs, keeps_filler
         self._descriptions: list[list[DataDesc]] | None = None
         self._peeked: list[DataBatch] | None = None
-        self._anchor: Place | None = None
+        self._anchor: StateDict | None = None
         self._epoch = pipelines.first_epoch
         self._given = 0
         self._begun = False
@@ -109,7 +110,7 @@ class Cursor:
         self._reset_if_due()
         return self.pipelines.checkpoints()
 
-    def place(self) -> Place:
+    def state_dict(self) -> StateDict:
         if not self._peeked:
             self._renew_anchor()
         return {
@@ -120,17 +121,17 @@ class Cursor:
             "inputs": [list(map(_as_plain, descs)) for descs in self._descriptions or ()],
         }
 
-    def resume(self, place: Place) -> bool:
-        if place["setup"] != self._setup:
+    def resume(self, state: StateDict) -> bool:
+        if state["setup"] != self._setup:
             return False
-        if (obstacle := self._obstacle_to_restoring(place["anchor"])) is None:
-            return self._restore(place) and self._read_on_to(place["given"])
-        if (self._epoch, self._given) == (place["epoch"], place["given"]):
+        if (obstacle := self._obstacle_to_restoring(state["anchor"])) is None:
+            return self._restore(state) and self._read_on_to(state["given"])
+        if (self._epoch, self._given) == (state["epoch"], state["given"]):
             return True
-        if self._epoch != place["epoch"] or self._given > place["given"]:
+        if self._epoch != state["epoch"] or self._given > state["given"]:
             with quietly():
-                self.seek(place["epoch"])
-        if not self._read_on_to(place["given"]):
+                self.seek(state["epoch"])
+        if not self._read_on_to(state["given"]):
             return False
         warnings.warn(
             f"these DALI pipelines cannot be put back where they were: {obstacle}. The iterator "
@@ -152,12 +153,12 @@ class Cursor:
         self._anchor = {
             "dali": import_dali().__version__,
             "checkpoints": self.pipelines.checkpoints(),
-            "count": self.count.state(),
+            "count": self.count.state_dict(),
             "given": self._given,
             "reset_is_due": self._reset_is_due,
         }
 
-    def _obstacle_to_restoring(self, anchor: Place | None) -> str | None:
+    def _obstacle_to_restoring(self, anchor: StateDict | None) -> str | None:
         if anchor is None or not self.pipelines.have_checkpoints:
             return (
                 "that takes enable_checkpointing=True, and external sources that are callbacks "
@@ -169,17 +170,17 @@ class Cursor:
             return "they have run already, if only to give provide_data"
         return None
 
-    def _restore(self, place: Place) -> bool:
-        anchor = place["anchor"]
+    def _restore(self, state: StateDict) -> bool:
+        anchor = state["anchor"]
         try:
             self.pipelines.restore(anchor["checkpoints"])
         except RuntimeError:  # They are of other operators.
             return False
-        self.count.restore(anchor["count"])
-        self._anchor, self._epoch, self._given = anchor, place["epoch"], anchor["given"]
+        self.count.load_state_dict(anchor["count"])
+        self._anchor, self._epoch, self._given = anchor, state["epoch"], anchor["given"]
         self._begun, self._reset_is_due = self._given > 0, anchor["reset_is_due"]
         # The next batch may be a short one, or there may be none.
-        self._descriptions = [list(map(_from_plain, descs)) for descs in place["inputs"]] or None
+        self._descriptions = [list(map(_from_plain, descs)) for descs in state["inputs"]] or None
         return True
 
     def _read_on_to(self, given: int) -> bool:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from ..batch.data_batch import DataBatch, DataDesc
-from ..io.iterator import DataIter
-from ..io.walks import Place
+from ..io.iterator import DataIter, StateDict
 from .counting import choose_count
 from .cursor import Cursor
 from .outputs import DATA_TAG, LABEL_TAG, OutputMap
@@ -44,6 +43,8 @@ class DALIGenericIterator(DataIter):
     DATA_TAG = DATA_TAG
     LABEL_TAG = LABEL_TAG
 
+    _is_stream = True
+
     def __init__(
         self,
         pipelines: Any,
@@ -76,6 +77,7 @@ class DALIGenericIterator(DataIter):
         drop = policy is LastBatchPolicy.DROP
         count = choose_count(built, int(size), reader_name, drop=drop, padded=last_batch_padded)
         self._cursor = Cursor(built, count, outputs, keeps_filler=policy is LastBatchPolicy.FILL)
+        self._is_exact = built.have_checkpoints
         self._auto_reset = bool(auto_reset) and auto_reset != "no"
 
     @property
@@ -134,20 +136,18 @@ class DALIGenericIterator(DataIter):
         self._outputs.pins_for = gpu
         return True
 
-    # What follows is how `io.passes` moves an iterator.
+    def _can_reset(self) -> bool:
+        return self._cursor.count.batches is not None
 
-    def _read_out_epoch(self) -> None:
-        self._cursor.leave_epoch()
+    def _prepare_eval(self, *, whole: bool) -> None:
+        if whole:
+            self._cursor.leave_epoch()
 
     def _seek_epoch(self, epoch: int) -> None:
         self._cursor.seek(epoch)
 
-    @property
-    def _is_exact(self) -> bool:
-        return self._cursor.pipelines.have_checkpoints
+    def _place(self) -> StateDict:
+        return self._cursor.state_dict()
 
-    def _place(self) -> Place:
-        return self._cursor.place()
-
-    def _resume(self, place: Place) -> bool:
-        return self._cursor.resume(place)
+    def _resume(self, state: StateDict) -> bool:
+        return self._cursor.resume(state)

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._optional import import_dali
+from ..io.adapters import dali_internals
 
 Outputs = Sequence[Any]
 """One run of one pipeline: a tensor list per output, or nothing if it gave no samples."""
@@ -21,8 +22,8 @@ class Pipelines:
             pipeline.build()
         self._started = self._has_run = False
         self.restored = any(pipeline.is_restored_from_checkpoint for pipeline in self.members)
-        self.first_epoch: int = getattr(self.members[0], "_epoch_idx", 0)
-        self.have_checkpoints = all(map(_can_checkpoint, self.members))
+        self.first_epoch = dali_internals.epoch_of(self.members[0])
+        self.have_checkpoints = all(map(dali_internals.can_restore, self.members))
         """Whether their checkpoints hold all of their state."""
 
     def have_run(self) -> bool:
@@ -35,9 +36,7 @@ class Pipelines:
     def restore(self, checkpoints: list[bytes]) -> None:
         """Do for pipelines that have not run what their `checkpoint` argument does."""
         for pipeline, checkpoint in zip(self.members, checkpoints, strict=True):
-            # DALI has no public way to do this once a pipeline has been made.
-            pipeline._checkpoint = checkpoint
-            pipeline._restore_state_from_checkpoint()
+            dali_internals.restore(pipeline, checkpoint)
         self.restored = True
 
     def ended(self) -> bool:
@@ -75,17 +74,16 @@ class Pipelines:
     def seek(self, epoch: int) -> bool:
         """Start the callbacks over with `epoch` as their `epoch_idx`; False if that is impossible.
 
-        A callback is told its place with each call. Readers and iterables keep their own.
+        A callback is told its position with each call. Readers and iterables keep their own.
         """
-        if not all(map(_is_fed_by_callbacks, self.members)):
+        if not all(map(dali_internals.can_set_epoch, self.members)):
             return False
         for pipeline in self.members:
             if self._started:
                 _end_early(pipeline)
         self.end_epoch()
         for pipeline in self.members:
-            # DALI has no public way to do this. It sets the same two to restore a checkpoint.
-            pipeline._epoch_idx = pipeline._consumer_epoch_idx = epoch
+            dali_internals.set_epoch(pipeline, epoch)
         return True
 
     def _idle(self) -> list[Any]:
@@ -96,29 +94,12 @@ def rows_of(outputs: Outputs) -> int:
     return len(outputs[0]) if outputs else 0
 
 
-def _can_checkpoint(pipeline: Any) -> bool:
-    """A checkpoint leaves out an external source, unless that is told its place with each call."""
-    groups = getattr(pipeline, "_input_callbacks", None) or ()
-    is_enabled = getattr(pipeline, "_enable_checkpointing", False)
-    can_restore = hasattr(pipeline, "_restore_state_from_checkpoint")
-    return bool(is_enabled) and can_restore and all(group.accepts_arg for group in groups)
-
-
-def _is_fed_by_callbacks(pipeline: Any) -> bool:
-    groups = getattr(pipeline, "_input_callbacks", None)
-    if not groups or pipeline.reader_meta():
-        return False
-    if not all(hasattr(pipeline, name) for name in ("_epoch_idx", "_last_iter")):
-        return False
-    return all(group.accepts_arg for group in groups)
-
-
 def _end_early(pipeline: Any) -> None:
     """Drop the runs in hand, and leave `pipeline` as a source's StopIteration does."""
     while not pipeline.empty():
         pipeline.share_outputs()
         pipeline.release_outputs()
-    pipeline._last_iter = True
+    dali_internals.stop_sources(pipeline)
 
 
 def _check(pipelines: list[Any]) -> None:

@@ -1,10 +1,12 @@
 """Batches of images that are read and augmented one by one, in Python."""
 
+import copy
 import logging
 import os
 import random
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from .._files import StrPath
 from .._validation import part_of, whole_number
 from ..errors import FormatError, LabelError, ModtrainWarning, ShapeError
 from ..io import DataBatch, DataDesc, DataIter
+from ..io.iterator import StateDict, check_kind, check_setup
 from ..ndarray import NDArray
 from ..recordio.listing import read_listing
 from .augmenters import Augmenter
@@ -32,6 +35,8 @@ class ImageIter(DataIter):
     Each image goes through `aug_list`, or else `CreateAugmenter(data_shape, **kwargs)`. A subclass
     may replace any of the steps from `next_sample` to `postprocess_data`.
     """
+
+    _sample_name = "the image"
 
     def __init__(
         self,
@@ -86,7 +91,6 @@ class ImageIter(DataIter):
             self.seq = self.seq[part_of(len(self.seq), num_parts, part_index)]
         self.num_image = None if self.seq is None else len(self.seq)
 
-        self._place = "the image"
         self._carried: list[Row] = []
         self.reset()
 
@@ -121,6 +125,29 @@ class ImageIter(DataIter):
             data[row], label[row] = rows[row % len(rows)]
         return DataBatch([data], [label], pad=pad)
 
+    def state_dict(self) -> StateDict:
+        """The epoch's order and the position in it. Augmenters draw from the global generators."""
+        return {
+            "kind": "ImageIter",
+            "setup": self._state_setup(),
+            "order": self._seq_ranks.copy() if self.shuffle else None,
+            "cur": self.cur,
+            "is_over": self._is_over,
+            "carried": copy.deepcopy(self._carried),
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        check_kind(self, state, "ImageIter")
+        check_setup(self, state["setup"], self._state_setup())
+        self._rewind()
+        if self.seq is None:
+            for _ in range(state["cur"]):  # A record file without an index cannot seek.
+                self.imgrec.read()
+        elif self.shuffle:
+            self.seq = np.sort(self.seq)[state["order"]].tolist()
+        self.cur, self._is_over = state["cur"], state["is_over"]
+        self._carried = copy.deepcopy(state["carried"])
+
     def next_sample(self) -> tuple[Any, bytes]:
         """The next image's label and encoded bytes. Raises `StopIteration` after the last."""
         if self.seq is not None and self.cur >= len(self.seq):
@@ -129,17 +156,17 @@ class ImageIter(DataIter):
         self.cur += 1
         if self.imgrec is None:
             label, name = self.imglist[key]
-            self._place = f"'{name}'"
+            self._sample_name = f"'{name}'"
             return label, self.read_image(name)
         record = self.imgrec.read() if self.seq is None else self.imgrec.read_idx(key)
         if record is None:
             raise StopIteration
-        self._place = f"'{self.imgrec.uri}', record {key}"
+        self._sample_name = f"'{self.imgrec.uri}', record {key}"
         header, encoded = recordio.unpack(record)
         if self.imglist is None:
             return header.label, encoded
         if (listed := self.imglist.get(header.id if self.seq is None else key)) is None:
-            raise LabelError(f"{self._place}: the list of images has no line for it")
+            raise LabelError(f"{self._sample_name}: the list of images has no line for it")
         return listed[0], encoded
 
     def read_image(self, fname: str) -> bytes:
@@ -151,7 +178,7 @@ class ImageIter(DataIter):
         try:
             return imdecode(s)
         except FormatError as error:
-            raise FormatError(f"{self._place}: {error}") from None
+            raise FormatError(f"{self._sample_name}: {error}") from None
 
     def check_valid_image(self, data: NDArray) -> None:
         """A subclass raises a `RuntimeError` here to have a decoded image passed over."""
@@ -169,7 +196,21 @@ class ImageIter(DataIter):
         if len(data_shape) != 3 or data_shape[0] != 3:
             raise ShapeError(f"data_shape must be (3, height, width), but is {data_shape}")
 
+    def _state_setup(self) -> StateDict:
+        return {
+            "number of samples": self.seq and len(self.seq),
+            "batch size": self.batch_size,
+            "shuffle": bool(self.shuffle),
+            "last_batch_handle": self.last_batch_handle,
+        }
+
+    @cached_property
+    def _seq_ranks(self) -> np.ndarray:
+        """The rank of each key in `seq`. `PrefetchingIter` asks for it after every batch."""
+        return np.argsort(np.argsort(self.seq))
+
     def _rewind(self) -> None:
+        vars(self).pop("_seq_ranks", None)
         self.cur = 0
         if self.imgrec is not None and self.seq is None:
             self.imgrec.reset()
@@ -185,7 +226,7 @@ class ImageIter(DataIter):
             try:
                 self.check_valid_image(image)
             except RuntimeError as error:
-                logging.debug("Passing over %s: %s", self._place, error)
+                logging.debug("Passing over %s: %s", self._sample_name, error)
                 continue
             rows.append(self._row(self.postprocess_data(self.augmentation_transform(image)), label))
         return rows
@@ -193,12 +234,12 @@ class ImageIter(DataIter):
     def _row(self, image: NDArray, label: Any) -> Row:
         if image.shape != (expected := tuple(self.provide_data[0][1][1:])):
             raise ShapeError(
-                f"{self._place}: the augmenters give shape {image.shape}, but {expected} is "
+                f"{self._sample_name}: the augmenters give shape {image.shape}, but {expected} is "
                 "expected. End them with a crop or a resize."
             )
         if (count := np.size(label)) != np.prod(self.provide_label[0][1][1:]):
             raise LabelError(
-                f"{self._place} has {count} label(s), but label_width is {self.label_width}"
+                f"{self._sample_name} has {count} label(s), but label_width is {self.label_width}"
             )
         return image, label
 

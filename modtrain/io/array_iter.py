@@ -17,8 +17,7 @@ from ..errors import CallOrderError, ShapeError
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
 from ..symbol.rows import with_rows
-from .iterator import DataIter
-from .walks import Place
+from .iterator import DataIter, StateDict
 
 _LAST_BATCH_HANDLES = ("pad", "discard", "roll_over")
 
@@ -123,7 +122,7 @@ class NDArrayIter(DataIter):
         self._pins_for = gpu
         return True
 
-    def _place(self) -> Place:
+    def _place(self) -> StateDict:
         return {
             "setup": {
                 "number of samples": self.num_data,
@@ -136,21 +135,21 @@ class NDArrayIter(DataIter):
             "cursor": int(self.cursor),
         }
 
-    def _resume(self, place: Place) -> bool:
-        if place["setup"] != self._place()["setup"]:
+    def _resume(self, state: StateDict) -> bool:
+        if state["setup"] != self._place()["setup"]:
             self.hard_reset()
             return False
         if self.shuffle:
-            self.idx, self._order = place["shuffled"]
-        self._lay_out(place["carried"])
-        self.cursor = place["cursor"]
+            self.idx, self._order = state["shuffled"]
+        self._lay_out(state["carried"])
+        self.cursor = state["cursor"]
         return True
 
     def _begin_epoch(self, carried: np.ndarray) -> None:
         if self.shuffle:
             # MXNet shuffles the last permutation and applies it to the last order. Doing the same
             # gives its batches under the same NumPy seed.
-            self.idx = self.idx.copy()  # A place may refer to the old one.
+            self.idx = self.idx.copy()  # A state may refer to the old one.
             random.shuffle(self.idx)
             self._order = self._order[self.idx]
         self._lay_out(carried)

@@ -16,8 +16,7 @@ from .._files import StrPath, open_to_read
 from .._validation import part_of, whole_number
 from ..batch.data_batch import DataDesc
 from ..errors import FormatError
-from .single_input import HostBatch, SingleInputIter, batch_at, output_type
-from .walks import Place
+from .iterator import HostBatch, SingleInputIter, StateDict, batch_at, output_type
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTES = b"\0\0\x08"
@@ -80,12 +79,12 @@ class MNISTIter(SingleInputIter):
                 "MNISTIter: %d images from %s, in batches of %s", len(self._order), image, shape
             )
 
-    def _place(self) -> Place:
+    def _place(self) -> StateDict:
         return {**super()._place(), "seed": self._seed}
 
-    def _resume(self, place: Place) -> bool:
-        if fits := super()._resume(place):
-            self._draw_order(place["seed"])
+    def _resume(self, state: StateDict) -> bool:
+        if fits := super()._resume(state):
+            self._draw_order(state["seed"])
         return fits
 
     def _draw_order(self, seed: int | None) -> None:

@@ -14,7 +14,7 @@ from .. import ndarray
 from .._validation import whole_number
 from ..errors import ModtrainWarning
 from ..io import DataBatch, DataDesc, DataIter
-from ..io.walks import Place
+from ..io.iterator import StateDict
 
 
 def encode_sentences(
@@ -111,13 +111,13 @@ class BucketSentenceIter(DataIter):
     def _batch_count(self) -> int:
         return len(self.idx)
 
-    def _place(self) -> Place:
+    def _place(self) -> StateDict:
         setup = {"batch size": self.batch_size, "bucket sizes": list(map(len, self.data))}
         return {"setup": setup, "batches": self.idx, "rows": self._orders, "cursor": self.curr_idx}
 
-    def _resume(self, place: Place) -> bool:
-        if fits := place["setup"] == self._place()["setup"]:
-            self.idx, self._orders, self.curr_idx = place["batches"], place["rows"], place["cursor"]
+    def _resume(self, state: StateDict) -> bool:
+        if fits := state["setup"] == self._place()["setup"]:
+            self.idx, self._orders, self.curr_idx = state["batches"], state["rows"], state["cursor"]
         return fits
 
     def _filled_up(self, sentences: list[Sequence[int]], length: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from modtrain.errors import ModtrainWarning
 from modtrain.io.adapters.epoch_iterator import EpochIterator, source_state
 from tests.dali.sources import external, ids, pipeline, plugin_iterator, readers
 from tests.io.external.callbacks import Numbered, NumberedBatches
-from tests.io.resuming import check_every_place, content, resumed_run, unbroken_run
+from tests.io.resuming import check_every_checkpoint, content, resumed_run, unbroken_run
 
 pytestmark = [
     pytest.mark.dali,
@@ -38,15 +38,15 @@ def augmented(source, parallel=False, **options):
 
 @pytest.mark.parametrize("policy", ["PARTIAL", "FILL", "DROP"])
 def test_shuffled_uneven_shards_resume_exactly(records, policy):
-    check_every_place(lambda: shards(records, policy=policy))
+    check_every_checkpoint(lambda: shards(records, policy=policy))
 
 
 def test_a_large_checkpoint_serves_for_several_batches(records, monkeypatch):
     size = len(shards(records, 1).checkpoints()[0])
     monkeypatch.setattr("modtrain.dali.cursor._CHECKPOINT_BYTES_PER_BATCH", size * 2 // 5)
-    places = [save[1]["at"] for save in unbroken_run(lambda: shards(records, 1))[1][1:7]]
-    assert [place["anchor"]["given"] for place in places] == [0, 0, 0, 3, 3, 3]
-    check_every_place(lambda: shards(records, 1))
+    states = [save[1]["at"] for save in unbroken_run(lambda: shards(records, 1))[1][1:7]]
+    assert [state["anchor"]["given"] for state in states] == [0, 0, 0, 3, 3, 3]
+    check_every_checkpoint(lambda: shards(records, 1))
 
 
 @pytest.mark.parametrize(("size", "parallel"), [(-1, False), (10, False), (-1, True)])
@@ -55,11 +55,11 @@ def test_callbacks_resume_exactly(size, parallel):
         source = augmented(NumberedBatches(), parallel, **SAVING)
         return mx.dali.DALIClassificationIterator(source, size=size, auto_reset=size > 0)
 
-    check_every_place(make, every=4 if parallel else 1)
+    check_every_checkpoint(make, every=4 if parallel else 1)
 
 
 def test_sources_that_end_apart_resume_exactly():
-    check_every_place(
+    check_every_checkpoint(
         lambda: mx.dali.DALIClassificationIterator(
             [augmented(Numbered(count), **SAVING) for count in (4, 12)]
         )
@@ -68,19 +68,19 @@ def test_sources_that_end_apart_resume_exactly():
 
 @pytest.mark.parametrize("wrap", [mx.io.PrefetchingIter, lambda d: mx.io.ResizeIter(d, 3, False)])
 def test_wrapped_pipelines_resume_exactly(records, wrap):
-    check_every_place(lambda: wrap(shards(records)))
+    check_every_checkpoint(lambda: wrap(shards(records)))
 
 
-def test_shapes_are_those_of_a_full_batch_at_any_place():
+def test_shapes_are_those_of_a_full_batch_at_any_state():
     def make():
         return mx.dali.DALIClassificationIterator(augmented(NumberedBatches(), **SAVING))
 
-    for epoch, place, *_ in unbroken_run(make)[1][3:5]:
-        EpochIterator(data := make(), epoch, place)
+    for epoch, state, *_ in unbroken_run(make)[1][3:5]:
+        EpochIterator(data := make(), epoch, state)
         assert data.provide_data[0].shape[0] == 4
 
 
-def test_asking_for_shapes_does_not_move_the_place(records):
+def test_asking_for_shapes_does_not_move_the_state(records):
     data = shards(records)
     assert data.provide_data
     resumed = EpochIterator(shards(records), 0, EpochIterator(data).state_dict())
@@ -115,7 +115,7 @@ def test_an_iterable_source_is_not_in_a_checkpoint_and_skips_ahead():
 
     assert source_state(make()) is None
     with pytest.warns(ModtrainWarning, match="skips ahead"):
-        check_every_place(make)
+        check_every_checkpoint(make)
 
 
 @pytest.mark.cpu_only("DALI's own plugins cannot drive a simulated GPU")
@@ -124,7 +124,7 @@ def test_the_plugins_iterator_skips_ahead(records):
         return plugin_iterator("pytorch", readers(records(10), 1, 4), reader_name="Reader")
 
     with pytest.warns(ModtrainWarning, match="skips ahead") as caught:
-        resumed = check_every_place(make)
+        resumed = check_every_checkpoint(make)
     assert len(caught) == resumed
 
 

@@ -6,7 +6,7 @@ import pytest
 import modtrain as mx
 from modtrain.errors import FormatError, LabelError, ModtrainWarning, ShapeError
 from modtrain.image import ImageIter
-from tests.io.resuming import check_every_place
+from tests.io.resuming import check_every_checkpoint
 from tests.records import encoded, picture, write_files, write_records
 
 SHAPE = (3, 6, 5)
@@ -120,6 +120,7 @@ def test_arguments_without_effect_are_named(sources):
         ImageIter(2, SHAPE)
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be put back")
 def test_a_run_with_the_same_seeds_resumes_at_any_batch(sources):
-    check_every_place(lambda: ImageIter(4, SHAPE, **sources["indexed"], rand_crop=True), seed=1)
+    check_every_checkpoint(
+        lambda: ImageIter(4, SHAPE, **sources["indexed"], rand_crop=True), seed=1
+    )

@@ -40,7 +40,8 @@ def stored(tree):
         return {key: stored(value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
         return list(map(stored, tree))
-    assert tree is None or type(tree) in (bool, int, float, str, bytes, np.ndarray), type(tree)
+    plain = bool, int, float, str, bytes, np.ndarray, torch.Tensor, mx.nd.NDArray
+    assert tree is None or type(tree) in plain, type(tree)
     return pickle.loads(pickle.dumps(tree))
 
 
@@ -58,7 +59,7 @@ def train(epochs, begin_epoch=0, save=lambda epoch, log: None):
 
 
 def unbroken_run(make):
-    """Its log, and for each checkpoint the epoch, place, random state and steps done."""
+    """Its log, and for each checkpoint the epoch, data state, random state and steps done."""
     seed_all(1)
     epochs, saves = EpochIterator(make()), []
 
@@ -72,18 +73,18 @@ def unbroken_run(make):
 
 
 def resumed_run(source, save):
-    epoch, place, state, _ = save
-    epochs = EpochIterator(source, epoch, stored(place))
+    epoch, state, generators, _ = save
+    epochs = EpochIterator(source, epoch, stored(state))
     assert epochs.resumed
-    mx.random.set_state(stored(state))
+    mx.random.set_state(stored(generators))
     assert content(epochs.peek())
     return train(epochs, epoch)
 
 
-def check_every_place(make, seed=2, every=1):
-    """Resume from each place, in a world of another seed, and compare with the unbroken run."""
+def check_every_checkpoint(make, seed=2, every=1):
+    """Resume from each checkpoint, under another seed, and compare with the unbroken run."""
     log, saves = unbroken_run(make)
     for number, save in list(enumerate(saves))[::every]:
         seed_all(seed)
-        assert resumed_run(make(), save) == log[save[-1] :], f"from place {number}"
+        assert resumed_run(make(), save) == log[save[-1] :], f"from checkpoint {number}"
     return len(saves[::every])

@@ -6,7 +6,7 @@ import pytest
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
 from modtrain.rnn import BucketSentenceIter, encode_sentences
-from tests.io.resuming import check_every_place
+from tests.io.resuming import check_every_checkpoint
 
 TEXT = [line.split() for line in ("the cat sat", "the dog", "a cat saw the dog")]
 DRAWS = np.random.default_rng(0)
@@ -73,4 +73,4 @@ def test_empty_sentences_make_no_bucket():
 
 
 def test_a_run_resumes_at_any_batch():
-    assert check_every_place(lambda: BucketSentenceIter(SENTENCES, 7, [4, 8])) > 20
+    assert check_every_checkpoint(lambda: BucketSentenceIter(SENTENCES, 7, [4, 8])) > 20

@@ -1,23 +1,33 @@
-"""What a pass needs from a source of batches, and how the ordinary kinds provide it."""
+"""The interface through which every source of batches is read."""
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
-from .. import samplers
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from ...errors import ModtrainWarning
+from ..iterator import DataIter, StateDict, is_builtin
+from . import dataloader
 
 
 class NoBatches(ValueError):
     """A source gave no batch, even from the start of an epoch."""
 
 
-class Source:
-    """Anything that yields batches: a `DataIter` or its like, a collection, a generator."""
+class DataAdapter(ABC):
+    """An iterator over one epoch of `data`: a `DataIter` or its like, a collection, a generator.
 
-    is_stream = False
-    """Whether a limited pass goes on where the last one stopped, rather than start over."""
+    `next_epoch` moves on. The public methods keep the adapter's state in step with the source, and
+    the private ones of the same names only move the source.
+    """
 
-    has_ended = False
-    """Whether it stands between `end_epoch` and `next_epoch`."""
+    first_skipped: Any = None
+    """The first batch that `load_state_dict` has read and passed over, if any."""
 
     def __init__(self, data: Any) -> None:
         if not any(hasattr(data, method) for method in ("__iter__", "__getitem__", "next")):
@@ -26,64 +36,111 @@ class Source:
                 f"batches, but got a {type(data).__name__}"
             )
         self.data = data
+        self.is_stream = isinstance(data, DataIter) and data._is_stream
+        """Whether it only moves forward, so that scoring a few batches does not start it over."""
+        self._batches: Iterator[Any] | None = None
+        self._peeked: list[Any] = []
+        self._has_ended = False  # Between `end_epoch` and `next_epoch`.
 
-    def batches(self, *, go_on: bool = False) -> Iterator[Any]:
-        """The batches from here to the end of the epoch.
+    def __iter__(self) -> Iterator[Any]:
+        return self
 
-        With `go_on`, the epoch is a begun one, and is not left for the next even if it is over.
-        """
-        if hasattr(self.data, "next") and not hasattr(self.data, "__next__"):
-            return until_stopped(self.data.next)
-        if go_on and isinstance(self.data, Iterator):
-            return until_stopped(self.data.__next__)
-        # Wrapped, so that its `__iter__`, which may start it over, is not called again on the way.
-        return until_stopped(iter(self.data).__next__)
+    def __next__(self) -> Any:
+        return self._peeked.pop() if self._peeked else self._fetch()
 
-    def length(self) -> int | None:
-        """The batches in an epoch, where that is known without reading."""
-        if hasattr(self.data, "_batch_count"):
-            return self.data._batch_count()
-        if hasattr(self.data, "_resume") and hasattr(self.data, "num_samples"):
-            return -(-self.data.num_samples // self.data.batch_size)
-        return known_length(self.data)
+    def peek(self) -> Any:
+        """The next batch, which does not count as read. Raises StopIteration at the end."""
+        if not self._peeked:
+            self._peeked.append(self._fetch())
+        return self._peeked[0]
 
-    def rewind(self) -> None:
+    @property
+    def is_open(self) -> bool:
+        """Whether this epoch has been begun."""
+        return self._batches is not None
+
+    def open(self) -> Iterator[Any]:
+        """Begin this epoch, unless that has been done."""
+        self._batches = self._batches or self._iterate()
+        return self._batches
+
+    def reset(self) -> None:
         """Go to the start of an epoch."""
-        if hasattr(self.data, "reset"):
-            self.data.reset()
-
-    def can_rewind(self) -> bool:
-        """Whether a begun epoch can be left for the start of another."""
-        return hasattr(self.data, "reset") or not isinstance(self.data, Iterator)
+        self._close()
+        self._reset()
 
     def end_epoch(self) -> None:
         """Move any sampler on, early enough that a script's own `set_epoch` has the last word."""
-        if not self.has_ended:
-            samplers.advance_epoch(self.data)
-            self.has_ended = True
+        if not self._has_ended:
+            dataloader.advance_epoch(self.data)
+            self._has_ended = True
 
     def next_epoch(self) -> None:
         """Leave an epoch that has been read, in whole or in part, for the one after it."""
-        self.rewind()
+        self.reset()
         self.end_epoch()
-        self.has_ended = False
+        self._has_ended = False
 
-    def seek(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
         """Go to the start of epoch number `epoch`, if the source numbers its epochs."""
-        if hasattr(self.data, "_seek_epoch"):
-            self.data._seek_epoch(epoch)
-        else:
-            samplers.set_epoch(self.data, epoch)
+        self._close()
+        self._set_epoch(epoch)
 
-    def prepare_pass(self, *, whole: bool) -> None:
-        """Get ready to be scored, on a whole epoch or on a few batches."""
-        self.rewind()
-
-    def prepare_epoch(self) -> None:
+    def prepare_training(self) -> None:
         """Get ready to be trained on. As in MXNet, an iterator is taken as it stands."""
+        if self.is_stream:
+            self._reset()
+
+    def prepare_eval(self, *, whole: bool) -> None:
+        """Get ready to be scored, on a whole epoch or on a few batches."""
+        self._close()
+        self._prepare_eval(whole=whole)
+
+    def eval_batches(self, *, reset: bool, limit: int | None) -> Iterator[Any]:
+        """Up to `limit` batches of an epoch, of which no state is kept."""
+        if reset:
+            self._prepare_eval(whole=limit is None)
+        batches = islice(self._iterate(), limit)
+        if not reset or limit == 0:
+            return batches
+        for first in batches:
+            return chain([first], batches)
+        raise self.no_batches()
+
+    @abstractmethod
+    def state_dict(self) -> StateDict:
+        """The state after the batches that have been read. It may share memory with the source."""
+
+    @abstractmethod
+    def load_state_dict(self, state: StateDict) -> None:
+        """Go on from `state`, or raise `StateMismatch`. It may disturb the global generators."""
+
+    def is_exact(self) -> bool:
+        """Whether a new adapter's state says where the source stands, whoever has moved it."""
+        return False
+
+    def can_reset(self) -> bool:
+        """Whether a begun epoch can be left for the start of another."""
+        if isinstance(self.data, DataIter):
+            return self.data._can_reset()
+        return hasattr(self.data, "reset") or not isinstance(self.data, Iterator)
+
+    def can_go_back(self) -> bool:
+        """Whether it can load a state that it has passed."""
+        return self.can_reset() and not self.is_stream
+
+    def num_batches(self) -> int | None:
+        """The batches in an epoch, where that is known without reading."""
+        if hasattr(self.data, "_batch_count"):
+            return self.data._batch_count()
+        if hasattr(self.data, "_seek_epoch") and hasattr(self.data, "num_samples"):
+            return -(-self.data.num_samples // self.data.batch_size)
+        return known_length(self.data)
 
     def no_batches(self) -> NoBatches:
-        """The error for a source that gives nothing even after `rewind`."""
+        """The error for a source that gives nothing even after `reset`."""
+        if hasattr(self.data, "_no_batches"):
+            return self.data._no_batches()
         name = type(self.data).__name__
         if isinstance(self.data, Iterator) and not hasattr(self.data, "reset"):
             return NoBatches(
@@ -95,55 +152,69 @@ class Source:
             "batch, at least one batch of it."
         )
 
+    def _fetch(self) -> Any:
+        return next(self._batches or self.open())
 
-class Stream(Source):
-    """A source that only moves forward, as `modtrain.dali`'s iterators do.
+    def _close(self) -> None:
+        self._batches, self._peeked, self.first_skipped = None, [], None
 
-    It is known by its `_read_out_epoch()`, which reads to the end of a begun epoch however long
-    that takes. Its `reset()` does so only where the end is known to come, and its `__iter__`
-    starts the next epoch if the last is over.
-    """
+    def _iterate(self, *, mid_epoch: bool = False) -> Iterator[Any]:
+        """The batches up to the end of the epoch. In `mid_epoch`, one that is over stays over."""
+        if hasattr(self.data, "next") and not hasattr(self.data, "__next__"):
+            return until_stopped(self.data.next)
+        if mid_epoch and isinstance(self.data, Iterator):
+            return until_stopped(self.data.__next__)
+        # Wrapped, so that its `__iter__`, which may start it over, is not called again on the way.
+        return until_stopped(iter(self.data).__next__)
 
-    is_stream = True
+    def _reset(self) -> None:
+        if hasattr(self.data, "reset"):
+            self.data.reset()
 
-    def can_rewind(self) -> bool:
-        return known_length(self.data) is not None
+    def _set_epoch(self, epoch: int) -> None:
+        if hasattr(self.data, "_seek_epoch"):
+            self.data._seek_epoch(epoch)
+        else:
+            dataloader.set_epoch(self.data, epoch)
 
-    def prepare_pass(self, *, whole: bool) -> None:
-        if whole:
-            self.data._read_out_epoch()
-
-    def prepare_epoch(self) -> None:
-        self.rewind()
-
-
-class Relay(Source):
-    """A wrapper that must be moved as the sources inside it are, which are its `_relayed`."""
-
-    def __init__(self, data: Any) -> None:
-        super().__init__(data)
-        self._inner: Sequence[Source] = data._relayed
-        self.is_stream = any(source.is_stream for source in self._inner)
-
-    def can_rewind(self) -> bool:
-        return all(source.can_rewind() for source in self._inner)
-
-    def prepare_pass(self, *, whole: bool) -> None:
-        if not self.is_stream:
-            self.rewind()
-            return
-        for source in self._inner:
-            source.prepare_pass(whole=whole)
-
-    def prepare_epoch(self) -> None:
+    def _prepare_eval(self, *, whole: bool) -> None:
         if self.is_stream:
-            self.rewind()
+            self.data._prepare_eval(whole=whole)
+        else:
+            self._reset()
 
-    def length(self) -> int | None:
-        return self._inner[0].length()
 
-    def no_batches(self) -> NoBatches:
-        return self._inner[0].no_batches()
+def pin_batches(source: Any, gpu: torch.device | None) -> bool:
+    """Ask for batches in pinned memory that `gpu` can read, or with None, for ordinary ones again.
+
+    Returns whether each batch is new memory that `source` never writes to again. A subclass may
+    do anything with its batches, so it is taken as any other source is.
+    """
+    if type(source) is DataLoader:
+        return source.pin_memory and (
+            source.num_workers > 0 or source.collate_fn is default_collate
+        )
+    return is_builtin(type(source)) and hasattr(source, "_pin_batches") and source._pin_batches(gpu)
+
+
+@contextmanager
+def pinned_batches(source: Any, gpu: torch.device | None) -> Iterator[bool]:
+    """`pin_batches` within `with`, if there is a `gpu`."""
+    if gpu is None:
+        yield False
+        return
+    try:
+        yield pin_batches(source, gpu)
+    finally:
+        pin_batches(source, None)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a step of a move that gives one warning of its own."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ModtrainWarning)
+        yield
 
 
 def known_length(data: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""EpochIterator of a chosen length."""
+"""Epochs of a chosen length."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from ..._validation import whole_number
-from ..adapters.base import known_length
-from ..adapters.epoch_iterator import as_walk
-from ..iterator import WholeBatchIter
-from ..pinning import pin_batches
-from ..walks import Place
+from ..adapters.base import known_length, pin_batches
+from ..adapters.epoch_iterator import adapt
+from ..iterator import StateDict, StateMismatch, WholeBatchIter, check_setup
 
 _PASSED_ON = ("provide_data", "provide_label", "default_bucket_key")
 
@@ -30,8 +28,13 @@ class ResizeIter(WholeBatchIter):
         self.reset_internal = reset_internal
         self.cur = 0
         self._epoch = 0
-        self._walk = as_walk(data_iter)
-        self._walks = [self._walk]
+        self._attach()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if vars(self).pop("_walks", None):  # It was pickled by the first release.
+            del vars(self)["_walk"]
+            self._attach()
 
     def __getattr__(self, name: str) -> Any:
         # Looked up late, as asking a DALI iterator for its shapes starts its pipelines.
@@ -46,33 +49,40 @@ class ResizeIter(WholeBatchIter):
         if self.cur:
             self._epoch += 1
         self.cur = 0
-        if not self.reset_internal or not self._walk.source.can_rewind():
+        if not self.reset_internal or not self._adapter.can_reset():
             return
-        if self._walk.is_open:
-            self._walk.next_epoch()
+        if self._adapter.is_open:
+            self._adapter.next_epoch()
         else:
-            self._walk.rewind()
+            self._adapter.reset()
+
+    def _attach(self) -> None:
+        self._adapter = adapt(self.data_iter)
+        self._adapters = [self._adapter]
 
     def _pin_batches(self, gpu: torch.device | None) -> bool:
         return pin_batches(self.data_iter, gpu)
 
-    def _place(self) -> Place:
+    def _place(self) -> StateDict:
         return {
             "setup": self._setup(),
             "epoch": self._epoch,
             "cur": self.cur,
-            "inner": self._walk.place(),
+            "inner": self._adapter.state_dict(),
         }
 
-    def _resume(self, place: Place) -> bool:
-        if place["setup"] == self._setup() and self._walk.resume(place["inner"]):
-            self._epoch, self.cur = place["epoch"], place["cur"]
-            return True
-        self.reset()
-        self._seek_epoch(place["epoch"])
-        return False
+    def _resume(self, state: StateDict) -> bool:
+        try:
+            check_setup(self, state["setup"], self._setup())
+            self._adapter.load_state_dict(state["inner"])
+        except StateMismatch:
+            self.reset()
+            self._seek_epoch(state["epoch"])
+            raise
+        self._epoch, self.cur = state["epoch"], state["cur"]
+        return True
 
-    def _setup(self) -> Place:
+    def _setup(self) -> StateDict:
         return {"size": self.size, "reset_internal": bool(self.reset_internal)}
 
     def _seek_epoch(self, epoch: int) -> None:
@@ -83,15 +93,15 @@ class ResizeIter(WholeBatchIter):
         if length := known_length(self.data_iter):
             each = -(-self.size // length) * length if self.reset_internal else self.size
             inner = -(-epoch * each // length)
-        self._walk.seek(inner)
+        self._adapter.set_epoch(inner)
         self._epoch, self.cur = epoch, 0
 
     def _fetch(self) -> Any:
         if self.cur >= self.size:
             return None
-        if (batch := next(self._walk, None)) is None:
-            self._walk.next_epoch()
-            if (batch := next(self._walk, None)) is None:
-                raise self._walk.source.no_batches()
+        if (batch := next(self._adapter, None)) is None:
+            self._adapter.next_epoch()
+            if (batch := next(self._adapter, None)) is None:
+                raise self._adapter.no_batches()
         self.cur += 1
         return batch

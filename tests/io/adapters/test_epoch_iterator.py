@@ -1,4 +1,4 @@
-"""Passes and epochs over every kind of source."""
+"""Epochs of every kind of source."""
 
 import itertools
 
@@ -48,7 +48,7 @@ def ten_records(tmp_path_factory):
     return write_records(tmp_path_factory.mktemp("rec"), 10)
 
 
-class TestOnePass:
+class TestOneEpoch:
     def test_resets_first_only_if_asked(self):
         source = Counter()
         source.next()

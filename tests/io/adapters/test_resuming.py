@@ -1,4 +1,4 @@
-"""Resuming at a place gives what the unbroken run gave."""
+"""Resuming from a state gives what the unbroken run gave."""
 
 import itertools
 import struct
@@ -11,15 +11,14 @@ from torch.utils.data import DataLoader, DistributedSampler
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
 from modtrain.io import DatasetIter, ExternalSourceIter, NDArrayIter, PrefetchingIter, ResizeIter
-from modtrain.io.adapters.base import NoBatches
+from modtrain.io.adapters.base import NoBatches, quietly
 from modtrain.io.adapters.epoch_iterator import (
     EpochIterator,
     load_source_state,
     one_epoch,
     source_state,
 )
-from modtrain.io.walks import quietly
-from tests.io.resuming import check_every_place, content, seed_all, stored, train, unbroken_run
+from tests.io.resuming import check_every_checkpoint, content, seed_all, stored, train, unbroken_run
 from tests.records import write_records
 
 pytestmark = pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning")
@@ -68,7 +67,7 @@ class Shuffling(mx.io.DataIter):
 
 
 class Halves(NDArrayIter):
-    """Its place is more than its base class knows."""
+    """Its state is more than its base class knows."""
 
     half = None
 
@@ -143,18 +142,18 @@ SKIPPING = {
 
 @pytest.mark.parametrize("name", EXACT)
 def test_ours_resume_exactly(files, name):
-    check_every_place(lambda: EXACT[name](files))
+    check_every_checkpoint(lambda: EXACT[name](files))
 
 
-def test_workers_take_the_seed_of_the_place():
-    check_every_place(lambda: dataset(num_workers=2), every=6)
+def test_workers_take_the_seed_of_the_state():
+    check_every_checkpoint(lambda: dataset(num_workers=2), every=6)
 
 
 @pytest.mark.parametrize("name", SKIPPING)
 def test_others_skip_ahead_to_the_same_batches_with_one_warning(name):
-    # A wrapper's place from before its first batch cannot tell that the batch was peeked at.
+    # A wrapper's state from before its first batch cannot tell that the batch was peeked at.
     with pytest.warns(ModtrainWarning, match="skips ahead") as caught:
-        resumed = check_every_place(SKIPPING[name], every=2 if "ed DataLoader" in name else 1)
+        resumed = check_every_checkpoint(SKIPPING[name], every=2 if "ed DataLoader" in name else 1)
     assert len(caught) == resumed
 
 
@@ -163,16 +162,16 @@ def test_persistent_workers_skip_ahead_to_the_same_order():
         return DataLoader(ROWS, 4, shuffle=True, num_workers=1, persistent_workers=True)
 
     with pytest.warns(ModtrainWarning, match="skips ahead"):
-        check_every_place(make, every=7)
+        check_every_checkpoint(make, every=7)
 
 
 def test_real_mxnet_skips_ahead_to_the_same_batches_under_the_same_seed(mxnet):
     with pytest.warns(ModtrainWarning, match="skips ahead"):
-        check_every_place(lambda: arrays(kind=mxnet.io.NDArrayIter), seed=1)
+        check_every_checkpoint(lambda: arrays(kind=mxnet.io.NDArrayIter), seed=1)
 
 
 @pytest.mark.parametrize("name", ["roll_over", "callback", "both"])
-def test_taking_places_changes_nothing(files, name):
+def test_taking_states_changes_nothing(files, name):
     log, _ = unbroken_run(lambda: EXACT[name](files))
     seed_all(1)
     assert train(EpochIterator(EXACT[name](files))) == log
@@ -217,10 +216,10 @@ def test_the_same_object_goes_on_after_an_interrupt(make, steps):
 
     with pytest.raises(KeyboardInterrupt):
         train(epochs, 0, interrupt)
-    epoch, place, state = saved
+    epoch, state, generators = saved
     with quietly():
-        epochs = EpochIterator(source, epoch, stored(place))
-    mx.random.set_state(state)
+        epochs = EpochIterator(source, epoch, stored(state))
+    mx.random.set_state(generators)
     assert train(epochs, epoch) == log[steps:]
 
 
@@ -228,10 +227,10 @@ def test_the_same_object_goes_on_after_an_interrupt(make, steps):
 def test_an_iterator_that_was_scored_meanwhile_still_has_the_rest(make):
     epochs = EpochIterator(source := make())
     next(iter(epochs))
-    place = epochs.state_dict()
+    state = epochs.state_dict()
     list(one_epoch(source, reset=True))
     with quietly():
-        assert len(list(EpochIterator(source, 0, place))) == 2
+        assert len(list(EpochIterator(source, 0, state))) == 2
 
 
 @pytest.mark.parametrize("wrap", [lambda source: source, PrefetchingIter])
@@ -258,7 +257,7 @@ def test_a_batch_that_failed_is_the_next(monkeypatch, wrap):
         (lambda: PrefetchingIter(arrays()), lambda: PrefetchingIter(arrays(2)), "batch size"),
     ],
 )
-def test_a_place_that_does_not_fit_starts_the_epoch_over(before, after, reason):
+def test_a_state_that_does_not_fit_starts_the_epoch_over(before, after, reason):
     epochs = EpochIterator(before(), 2)
     next(iter(epochs))
     with pytest.warns(ModtrainWarning, match=f"epoch 2 starts over: .*{reason}") as caught:
@@ -267,14 +266,14 @@ def test_a_place_that_does_not_fit_starts_the_epoch_over(before, after, reason):
     assert len(list(epochs)) == len(list(after()))
 
 
-def test_a_place_shares_no_memory_with_its_iterator():
-    place = EpochIterator(source := arrays()).state_dict()
-    for array in place["at"]["shuffled"]:
+def test_a_state_shares_no_memory_with_its_iterator():
+    state = EpochIterator(source := arrays()).state_dict()
+    for array in state["at"]["shuffled"]:
         array[:] = 0
     assert sorted({row for batch in source for row in content(batch.data[0])}) == list(ROWS)
 
 
-def test_a_mark_moves_a_validation_iterator_that_resumes_exactly():
+def test_a_state_moves_a_validation_iterator_that_resumes_exactly():
     list(one_epoch(source := dataset(), reset=True))
     saved = stored(source_state(source))
     mx.random.seed(5)

@@ -1,12 +1,15 @@
-"""What decides a `DataLoader`'s order: the epoch that its sampler is told, and its generators.
+"""What is particular to PyTorch's `DataLoader` and to torchdata's `StatefulDataLoader`.
 
-A `DistributedSampler` repeats one shuffle unless its `set_epoch` is called.
+Their order is decided by their generators, and by the epoch that their sampler is told: a
+`DistributedSampler` repeats one shuffle unless its `set_epoch` is called.
 """
 
 from contextlib import suppress
 from typing import Any
 
 import torch
+
+from ... import random
 
 # A wrapper with the method passes the call on, so only the first on each path is called.
 _PATHS = (("batch_sampler", "sampler"), ("sampler",), ("dataset",))
@@ -32,8 +35,38 @@ def current_epoch(loader: Any, default: int) -> int:
     return next(map(_epoch_of, _listeners(loader)), default)
 
 
-def generators(loader: Any) -> list[torch.Generator]:
-    """The generators that `loader` and its sampler were given, in place of the global one."""
+def generator_states(loader: Any) -> list[bytes]:
+    """Of the generators that `loader` and its sampler were given, in place of the global one."""
+    return [generator.get_state().numpy().tobytes() for generator in _generators(loader)]
+
+
+def set_generator_states(loader: Any, states: list[bytes]) -> None:
+    for generator, state in zip(_generators(loader), states, strict=False):
+        generator.set_state(random.as_torch_state(state))
+
+
+def state_dict(loader: Any) -> Any:
+    """`loader.state_dict()`, for which torchdata would start its workers and draw their seed."""
+    if _is_torchdatas(loader) and getattr(loader, "_iterator", True) is None:
+        return loader.next_iter_state or {}
+    return loader.state_dict()
+
+
+def load_state_dict(loader: Any, state: Any) -> None:
+    """`loader.load_state_dict(state)`, which torchdata would put off until the next `iter`."""
+    loader.load_state_dict(state)
+    if _is_torchdatas(loader) and state:
+        try:
+            loader.state_dict()
+        finally:
+            loader.next_iter_state = None
+
+
+def _is_torchdatas(loader: Any) -> bool:
+    return isinstance(loader, torch.utils.data.DataLoader) and hasattr(loader, "next_iter_state")
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
     batcher = getattr(loader, "batch_sampler", None)
     holders = loader, getattr(loader, "sampler", None), getattr(batcher, "sampler", None)
     found = (getattr(holder, "generator", None) for holder in holders)

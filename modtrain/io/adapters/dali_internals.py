@@ -1,119 +1,96 @@
-"""Real MXNet's iterators and those of DALI's plugins, made to give each sample once a pass.
+"""Every use of DALI's private attributes: those of its pipelines, and of its plugins' iterators.
 
-Where their settings rule that out, a warning names the setting.
+Each is probed for first. Without them, `modtrain.dali` reads on to a position instead of jumping
+there, and a plugin's iterator is read as any other iterator is.
 """
 
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakSet
 
-from .._optional import is_mxnet
-from ..errors import ModtrainWarning
-from ..ndarray.interop import as_tensor
-from ..ndarray.sharded import pieces_along
-from .adapters.base import Source, until_stopped
+from ...batch.normalise import is_per_device
+from ...errors import ModtrainWarning
+from ...ndarray.interop import as_tensor
+from ...ndarray.sharded import pieces_along
+from ..iterator import StateDict
+from .base import until_stopped
+from .replay import ReplayAdapter
 
-_warned: WeakSet[Any] = WeakSet()
-_under_way: WeakSet[Any] = WeakSet()
+
+def epoch_of(pipeline: Any) -> int:
+    """The `epoch_idx` that the pipeline's callbacks are told."""
+    return getattr(pipeline, "_epoch_idx", 0)
 
 
-def foreign_source(data: Any) -> Source | None:
-    """The source that corrects `data`, if it is of a kind that needs one."""
-    if is_mxnet(data, "io.NDArrayIter") and data.last_batch_handle == "roll_over":
-        return _RollOver(data)
-    if is_mxnet(data, "io.MXDataIter"):
-        return _Native(data)
+def can_set_epoch(pipeline: Any) -> bool:
+    """Whether all of its sources are callbacks that are told their position with each call."""
+    groups = getattr(pipeline, "_input_callbacks", None)
+    if not groups or pipeline.reader_meta() or not _has(pipeline, "_epoch_idx", "_last_iter"):
+        return False
+    return all(group.accepts_arg for group in groups)
+
+
+def stop_sources(pipeline: Any) -> None:
+    """Leave `pipeline` as a source's StopIteration does."""
+    pipeline._last_iter = True
+
+
+def set_epoch(pipeline: Any, epoch: int) -> None:
+    pipeline._epoch_idx = pipeline._consumer_epoch_idx = epoch  # As DALI's own restoring does.
+
+
+def can_restore(pipeline: Any) -> bool:
+    """A checkpoint leaves out an external source, unless each call tells that its position."""
+    if not _has(pipeline, "_enable_checkpointing", "_restore_state_from_checkpoint"):
+        return False
+    groups = getattr(pipeline, "_input_callbacks", None) or ()
+    return bool(pipeline._enable_checkpointing) and all(group.accepts_arg for group in groups)
+
+
+def restore(pipeline: Any, checkpoint: bytes) -> None:
+    """Do for a pipeline that has not run what its `checkpoint` argument does."""
+    pipeline._checkpoint = checkpoint
+    pipeline._restore_state_from_checkpoint()
+
+
+def is_plugin_iterator(data: Any) -> bool:
+    """Whether `data` is one of DALI's own iterators, in a version that `PluginAdapter` can read."""
     plugins = sys.modules.get("nvidia.dali.plugin.base_iterator")
-    if isinstance(data, getattr(plugins, "_DaliBaseIterator", ())):
-        return _DaliPlugin(data)
-    return None
+    if not isinstance(data, getattr(plugins, "_DaliBaseIterator", ())):
+        return False
+    return _has(data, "_pipes", "_counter", "_reader_name", "_last_batch_policy")
 
 
-def _warn_once(data: Any, message: str) -> None:
-    if data not in _warned:
-        _warned.add(data)
-        warnings.warn(message, ModtrainWarning, stacklevel=2)
+def _has(holder: Any, *names: str) -> bool:
+    return all(hasattr(holder, name) for name in names)
 
 
-class _RollOver(Source):
-    """MXNet's `NDArrayIter`, which reports the rows that it carries over as padding."""
-
-    def batches(self, *, go_on: bool = False) -> Iterator[Any]:
-        for batch in super().batches(go_on=go_on):
-            batch.pad = 0
-            yield batch
-
-    def prepare_pass(self, *, whole: bool) -> None:
-        if whole and self.data.num_data % self.data.batch_size:
-            _warn_once(
-                self.data,
-                "this NDArrayIter has last_batch_handle='roll_over', which moves the last rows of "
-                "one pass into the next. Use 'pad' to score or predict each sample once.",
-            )
-        self.rewind()
-
-
-class _Native(Source):
-    """MXNet's C++ iterators: `ImageRecordIter`, `CSVIter` and the rest.
-
-    With `round_batch`, their default, they pad with the first rows of the next epoch, and then go
-    on after those rows. A second `reset()` is no cure: it races with their reading thread, and can
-    lose half of a `CSVIter`'s rows.
-    """
-
-    def batches(self, *, go_on: bool = False) -> Iterator[Any]:
-        for batch in super().batches(go_on=go_on):
-            if batch.pad:
-                self._check_pad(batch)
-            yield batch
-
-    def rewind(self) -> None:
-        # An unused iterator's thread may have wrapped around already, and a reset would skip rows.
-        is_unused = self.data.first_batch is not None and self.data not in _warned
-        if not is_unused:
-            self.data.reset()
-
-    def _check_pad(self, batch: Any) -> None:
-        _warn_once(
-            self.data,
-            "this MXNet iterator pads its last batch. With round_batch=True, its default, the "
-            "padding is taken from the next epoch, which then misses those samples. Use modtrain's "
-            "iterators, or a batch size that divides the number of samples.",
-        )
-        # A buffer that once held a last batch keeps its pad, so see whether another batch follows.
-        batch.data = [array.copy() for array in batch.data]
-        batch.label = [array.copy() for array in batch.label]
-        self.data.first_batch = next(self.data, None)
-        if self.data.first_batch is not None:
-            batch.pad = 0
-
-
-class _DaliPlugin(Source):
+class PluginAdapter(ReplayAdapter):
     """An iterator of `nvidia.dali.plugin`, which has no public way to tell where it stands.
 
     It is driven by `next` alone: its `reset()` and `__iter__` lose or repeat batches unless they
     are called just after the end of an epoch.
     """
 
-    is_stream = True
+    _under_way: ClassVar[WeakSet[Any]] = WeakSet()
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
+        self.is_stream = True
         self._policy = data._last_batch_policy.name
         self._has_reader = bool(data._reader_name)
         # Its counter runs over one shard if there is a reader, else over all pipelines.
         self._stride = data.batch_size * (1 if self._has_reader else len(data._pipes))
         if reason := self._why_inexact():
-            _warn_once(
-                data,
+            self._warn_once(
                 f"epochs of this DALI iterator may miss some samples and repeat others: {reason}",
             )
 
-    def batches(self, *, go_on: bool = False) -> Iterator[Any]:
-        _under_way.add(self.data)
-        may_be_over = self._begun() and not go_on
+    def _iterate(self, *, mid_epoch: bool = False) -> Iterator[Any]:
+        self._under_way.add(self.data)
+        may_be_over = self._begun() and not mid_epoch
         for batch in until_stopped(self.data.__next__):
             may_be_over = False
             yield self._corrected(batch)
@@ -121,22 +98,22 @@ class _DaliPlugin(Source):
             self.data.reset()
         if may_be_over:
             yield from map(self._corrected, until_stopped(self.data.__next__))
-            self.rewind()
+            self._reset()
 
-    def rewind(self) -> None:
+    def _reset(self) -> None:
         if self._begun():
             for _ in until_stopped(self.data.__next__):
                 pass
         if self._begun():
             self.data.reset()
 
-    def can_rewind(self) -> bool:
+    def can_reset(self) -> bool:
         return self.data.size > 0
 
-    def seek(self, epoch: int) -> None:
+    def _set_epoch(self, epoch: int) -> None:
         pipeline = self.data._pipes[0]
-        is_there = pipeline.is_restored_from_checkpoint or pipeline._epoch_idx >= epoch
-        if not is_there and self.data not in _under_way:
+        is_there = pipeline.is_restored_from_checkpoint or epoch_of(pipeline) >= epoch
+        if not is_there and self.data not in self._under_way:
             warnings.warn(
                 f"begin_epoch is {epoch}, but DALI's own iterators cannot skip epochs: this one "
                 "starts at epoch_idx 0, and repeats the first epochs' shuffles. Restore its "
@@ -145,13 +122,16 @@ class _DaliPlugin(Source):
                 stacklevel=4,
             )
 
-    def prepare_pass(self, *, whole: bool) -> None:
+    def _prepare_eval(self, *, whole: bool) -> None:
         if whole:
-            self.rewind()
+            self._reset()
 
-    def prepare_epoch(self) -> None:
-        if self.can_rewind():
-            self.rewind()
+    def prepare_training(self) -> None:
+        if self.can_reset():
+            self._reset()
+
+    def _sizes(self) -> StateDict:
+        return super()._sizes() | {"number of pipelines": len(self.data._pipes)}
 
     def _begun(self) -> bool:
         holds_first_batch = getattr(self.data, "_first_batch", None) is not None
@@ -162,7 +142,7 @@ class _DaliPlugin(Source):
         if isinstance(batch, dict) and (shards := self._jax_shards(batch)):
             shards = self._corrected(shards)
             return shards if len(shards) > 1 else shards[0]
-        if not isinstance(batch, list):
+        if not is_per_device(batch):
             return batch
         if missing := len(data._pipes) - len(batch):  # The PyTorch plugin omits empty shards.
             return batch + [_first_rows(batch[0], 0)] * missing
