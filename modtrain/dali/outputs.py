@@ -84,10 +84,10 @@ class OutputMap:
     def _copy(
         self, output: Any, position: int, rows: int, index: int, pipeline: Any
     ) -> torch.Tensor:
-        place = f"output {self._names[position]!r} of pipeline {index}"
-        samples, *shape = shape_of(output, place)
+        subject = f"output {self._names[position]!r} of pipeline {index}"
+        samples, *shape = shape_of(output, subject)
         if rows not in (0, samples):
-            raise ShapeError(f"{place} has {samples} samples, but {self._names[0]!r} has {rows}")
+            raise ShapeError(f"{subject} has {samples} samples, but {self._names[0]!r} has {rows}")
         if self._squeeze_labels and self._tags[position] == LABEL_TAG and shape[-1:] == [1]:
             shape.pop()
         device = torch_device(gpu(pipeline.device_id)) if is_on_gpu(output) else torch.device("cpu")

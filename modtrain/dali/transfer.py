@@ -64,7 +64,7 @@ def to_torch(
     return target
 
 
-def shape_of(source: Any, place: str) -> tuple[int, ...]:
+def shape_of(source: Any, subject: str) -> tuple[int, ...]:
     """The shape of a DALI tensor, or of a tensor list's samples when stacked."""
     if not hasattr(source, "as_tensor"):
         return tuple(source.shape())
@@ -72,7 +72,7 @@ def shape_of(source: Any, place: str) -> tuple[int, ...]:
     if samples.count(samples[0]) < len(samples):
         other = next(shape for shape in samples if shape != samples[0])
         raise ShapeError(
-            f"{place} holds samples of shapes {samples[0]} and {other}, which do not make one "
+            f"{subject} holds samples of shapes {samples[0]} and {other}, which do not make one "
             "array. Resize, crop or pad them to one shape in the pipeline."
         )
     return (len(samples), *samples[0])

@@ -45,8 +45,9 @@ class DataAdapter(ABC):
     def __iter__(self) -> Iterator[Any]:
         return self
 
+    @abstractmethod
     def __next__(self) -> Any:
-        return self._peeked.pop() if self._peeked else self._fetch()
+        """The batch that was peeked at or else a new one, which now counts as read."""
 
     def peek(self) -> Any:
         """The next batch, which does not count as read. Raises StopIteration at the end."""
@@ -152,8 +153,9 @@ class DataAdapter(ABC):
             "batch, at least one batch of it."
         )
 
+    @abstractmethod
     def _fetch(self) -> Any:
-        return next(self._batches or self.open())
+        """A new batch from `open()`, which does not count as read yet."""
 
     def _close(self) -> None:
         self._batches, self._peeked, self.first_skipped = None, [], None

@@ -50,7 +50,7 @@ class ReplayAdapter(DataAdapter):
         self._has_position = hasattr(data, "__next__") or hasattr(data, "next")
 
     def __next__(self) -> Any:
-        batch = super().__next__()
+        batch = self._peeked.pop() if self._peeked else self._fetch()
         self._history.batches += 1
         self._history.is_past = False
         return batch
@@ -142,7 +142,7 @@ class ReplayAdapter(DataAdapter):
 
     def _fetch(self) -> Any:
         self._history.is_past = True
-        return super()._fetch()
+        return next(self._batches or self.open())
 
     @contextmanager
     def _recording_reset(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ class BuiltinAdapter(DataAdapter):
         self._before_fetch: StateDict | None = None
 
     def __next__(self) -> Any:
-        batch = super().__next__()
+        batch = self._peeked.pop() if self._peeked else self._fetch()
         self._before_fetch = None
         return batch
 
@@ -50,7 +50,7 @@ class BuiltinAdapter(DataAdapter):
     def _fetch(self) -> Any:
         # A fetch that fails, or is only a peek, moves the iterator all the same.
         self._before_fetch = self._before_fetch or self.data._place()
-        return super()._fetch()
+        return next(self._batches or self.open())
 
     def _close(self) -> None:
         super()._close()
