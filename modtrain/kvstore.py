@@ -60,7 +60,7 @@ class KVStore:
                 f"unknown kvstore {name!r}: use 'local', 'device', 'dist_sync' or None"
             )
         self._type = name
-        self._process_group = (
+        self._workers = (
             _distributed.join(timeout)
             if name in _SEVERAL_PROCESSES
             else _distributed.SINGLE_PROCESS
@@ -75,11 +75,11 @@ class KVStore:
     @property
     def rank(self) -> int:
         """This process's number among the workers, from 0."""
-        return self._process_group.rank
+        return self._workers.rank
 
     @property
     def num_workers(self) -> int:
-        return self._process_group.size
+        return self._workers.size
 
     def init(self, key: Any, value: Any) -> None:
         """Store a copy of `value` under a new key, or a list under several. Rank 0's counts."""
@@ -90,7 +90,7 @@ class KVStore:
         self._check_agreement("init", given)
         for name, (array,) in given.items():
             tensor = as_tensor(array).clone(memory_format=torch.contiguous_format)
-            self._process_group.broadcast(tensor.view(-1))
+            self._workers.broadcast(tensor.view(-1))
             self._values[name] = NDArray(tensor)
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
@@ -105,7 +105,7 @@ class KVStore:
             total = torch.zeros_like(as_tensor(stored))
             for array in arrays:
                 total += as_tensor(array).to(total)
-            wait = self._process_group.all_reduce(total.view(-1))
+            wait = self._workers.all_reduce(total.view(-1))
             wait()
             if self._updater is None:
                 stored[:] = total
@@ -171,7 +171,7 @@ class KVStore:
 
     def _barrier(self) -> None:
         """Wait for all workers."""
-        self._process_group.all_reduce_counts(0)
+        self._workers.all_reduce_counts(0)
 
     def _update(self, key: Key, total: NDArray, stored: NDArray) -> None:
         if is_mxnet(self._updater, "optimizer.Updater"):
@@ -207,8 +207,8 @@ class KVStore:
         if action == "push":
             call += " without an updater" if self._updater is None else " to an updater"
         own = zlib.crc32(call.encode())
-        if self._process_group.all_reduce_counts(own)[0] != own * self.num_workers:
-            calls = self._process_group.all_gather_object(call)
+        if self._workers.all_reduce_counts(own)[0] != own * self.num_workers:
+            calls = self._workers.all_gather_object(call)
             odd = next(rank for rank, other in enumerate(calls) if other != calls[0])
             raise WorkerError(
                 f"worker 0 is at the {calls[0]}, but worker {odd} at the {calls[odd]}. There is no "

@@ -146,8 +146,8 @@ class DALIGenericIterator(DataIter):
     def _seek_epoch(self, epoch: int) -> None:
         self._cursor.seek(epoch)
 
-    def _place(self) -> StateDict:
+    def _get_state(self) -> StateDict:
         return self._cursor.state_dict()
 
-    def _resume(self, state: StateDict) -> bool:
+    def _set_state(self, state: StateDict) -> bool:
         return self._cursor.resume(state)

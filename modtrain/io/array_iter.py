@@ -122,7 +122,7 @@ class NDArrayIter(DataIter):
         self._pins_for = gpu
         return True
 
-    def _place(self) -> StateDict:
+    def _get_state(self) -> StateDict:
         return {
             "setup": {
                 "number of samples": self.num_data,
@@ -135,8 +135,8 @@ class NDArrayIter(DataIter):
             "cursor": int(self.cursor),
         }
 
-    def _resume(self, state: StateDict) -> bool:
-        if state["setup"] != self._place()["setup"]:
+    def _set_state(self, state: StateDict) -> bool:
+        if state["setup"] != self._get_state()["setup"]:
             self.hard_reset()
             return False
         if self.shuffle:

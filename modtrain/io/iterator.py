@@ -82,7 +82,7 @@ class DataIter:
         It holds only numbers, strings, bytes and arrays, in lists, tuples and dicts. A subclass
         that keeps state of its own extends this method and `load_state_dict`.
         """
-        return {"kind": builtin_kind(self), "state": copy.deepcopy(self._place())}
+        return {"kind": builtin_kind(self), "state": copy.deepcopy(self._get_state())}
 
     def load_state_dict(self, state: StateDict) -> None:
         """Make the next batch the one that followed `state_dict()`.
@@ -93,14 +93,14 @@ class DataIter:
         check_kind(self, state, builtin_kind(self))
         set_builtin_state(self, copy.deepcopy(state["state"]))
 
-    def _place(self) -> StateDict:
+    def _get_state(self) -> StateDict:
         """The state, with the settings that must agree under "setup".
 
         It is taken before every batch, so it shares arrays, which must never be written to again.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define state_dict()")
 
-    def _resume(self, state: StateDict) -> bool:
+    def _set_state(self, state: StateDict) -> bool:
         """Go on from `state`, and say whether it fits."""
         raise NotImplementedError(f"{type(self).__name__} does not define load_state_dict()")
 
@@ -116,7 +116,7 @@ def is_builtin(kind: type) -> bool:
 def builtin_kind(source: Any) -> str | None:
     """The name of the built-in iterator that `source` is or extends, if that keeps a state."""
     kind = next(filter(is_builtin, type(source).__mro__), object)
-    has_state = issubclass(kind, DataIter) and kind._resume is not DataIter._resume
+    has_state = issubclass(kind, DataIter) and kind._set_state is not DataIter._set_state
     return kind.__name__ if has_state else None
 
 
@@ -134,8 +134,8 @@ def check_setup(source: Any, saved: StateDict, current: StateDict) -> None:
 
 
 def set_builtin_state(source: DataIter, state: StateDict) -> None:
-    if not source._resume(state):
-        setups = (each.get("setup", {}) for each in (state, source._place()))
+    if not source._set_state(state):
+        setups = (each.get("setup", {}) for each in (state, source._get_state()))
         raise StateMismatch(source, _changes(*setups))
 
 
@@ -250,10 +250,10 @@ class SingleInputIter(DataIter):
     def _batch_count(self) -> int:
         return -(-self._rows // self.batch_size)
 
-    def _place(self) -> StateDict:
+    def _get_state(self) -> StateDict:
         return {"setup": self._setup, "start": self._start}
 
-    def _resume(self, state: StateDict) -> bool:
+    def _set_state(self, state: StateDict) -> bool:
         fits = state["setup"] == self._setup
         self._start = state["start"] if fits else 0
         return fits

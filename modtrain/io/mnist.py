@@ -79,11 +79,11 @@ class MNISTIter(SingleInputIter):
                 "MNISTIter: %d images from %s, in batches of %s", len(self._order), image, shape
             )
 
-    def _place(self) -> StateDict:
-        return {**super()._place(), "seed": self._seed}
+    def _get_state(self) -> StateDict:
+        return {**super()._get_state(), "seed": self._seed}
 
-    def _resume(self, state: StateDict) -> bool:
-        if fits := super()._resume(state):
+    def _set_state(self, state: StateDict) -> bool:
+        if fits := super()._set_state(state):
             self._draw_order(state["seed"])
         return fits
 

@@ -106,7 +106,7 @@ class BaseModule:
         if eval_every and eval_data is train_data and hasattr(train_data, "next"):
             raise ValueError("with eval_every, eval_data needs an iterator of its own")
         is_given = kvstore is not DEFAULT_KVSTORE
-        process_group = as_kvstore(kvstore)._process_group if is_given else self._process_group
+        process_group = as_kvstore(kvstore)._workers if is_given else self._process_group
         metric = scope["eval_metric"] = as_metric(eval_metric)
         evaluator = Evaluator(
             eval_data,

@@ -349,7 +349,7 @@ class Module(BaseModule):
             return
         options = UpdateOptions(accumulate, **given(clip_norm=clip_norm, ema=ema))
         store, group = kvstores.as_kvstore(kvstore), self._exec_group
-        update = ParameterUpdate(optimizer, optimizer_params, group, store._process_group, options)
+        update = ParameterUpdate(optimizer, optimizer_params, group, store._workers, options)
         if self._preload_opt_states is not None:
             self._states_to_load = read_optimizer_state(self._preload_opt_states, self._param_names)
             self._preload_opt_states = None
@@ -558,7 +558,7 @@ class Module(BaseModule):
     ) -> None:
         store = kvstores.as_kvstore(self._kvstore if kvstore is DEFAULT_KVSTORE else kvstore)
         self._param_update = self._param_update.reconfigured(
-            optimizer, settings, self._exec_group, store._process_group, options
+            optimizer, settings, self._exec_group, store._workers, options
         )
         self._kvstore = store
 

@@ -111,12 +111,12 @@ class BucketSentenceIter(DataIter):
     def _batch_count(self) -> int:
         return len(self.idx)
 
-    def _place(self) -> StateDict:
+    def _get_state(self) -> StateDict:
         setup = {"batch size": self.batch_size, "bucket sizes": list(map(len, self.data))}
         return {"setup": setup, "batches": self.idx, "rows": self._orders, "cursor": self.curr_idx}
 
-    def _resume(self, state: StateDict) -> bool:
-        if fits := state["setup"] == self._place()["setup"]:
+    def _set_state(self, state: StateDict) -> bool:
+        if fits := state["setup"] == self._get_state()["setup"]:
             self.idx, self._orders, self.curr_idx = state["batches"], state["rows"], state["cursor"]
         return fits
 

@@ -14,9 +14,8 @@ from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch
 from ..callback import Run
 from ..errors import ModtrainWarning
-from ..io.adapters.base import NoBatches
+from ..io.adapters.base import NoBatches, pinned_batches
 from ..io.adapters.epoch_iterator import EpochIterator
-from ..io.pinning import pinned_batches
 from ..parallel.data_parallel import NextBatch
 from .protocol import TrainableModule
 

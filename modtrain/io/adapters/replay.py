@@ -188,7 +188,7 @@ class ReplayAdapter(DataAdapter):
         inherited = None
         if builtin_kind(self.data):
             with suppress(AttributeError, TypeError):  # A subclass may do without our __init__.
-                inherited = self.data._place()
+                inherited = self.data._get_state()
         return {"generators": dataloader.generator_states(self.data), "inherited": inherited}
 
     @cached_property

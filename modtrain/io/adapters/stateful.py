@@ -31,7 +31,7 @@ class BuiltinAdapter(DataAdapter):
         return batch
 
     def state_dict(self) -> StateDict:
-        state = self._before_fetch or self.data._place()
+        state = self._before_fetch or self.data._get_state()
         return {"setup": self._setup, "is_open": self.is_open, "at": state}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -49,7 +49,7 @@ class BuiltinAdapter(DataAdapter):
 
     def _fetch(self) -> Any:
         # A fetch that fails, or is only a peek, moves the iterator all the same.
-        self._before_fetch = self._before_fetch or self.data._place()
+        self._before_fetch = self._before_fetch or self.data._get_state()
         return next(self._batches or self.open())
 
     def _close(self) -> None:

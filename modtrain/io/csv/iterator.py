@@ -11,7 +11,7 @@ from ..._files import StrPath
 from ..._validation import whole_number
 from ...batch.data_batch import DataDesc
 from ...errors import FormatError, ModtrainWarning, UnsupportedError
-from ..single_input import HostBatch, SingleInputIter, output_type
+from ..iterator import HostBatch, SingleInputIter, output_type
 from .dialect import DialectOptions
 from .table import Table
 

@@ -14,8 +14,7 @@ import torch
 from ..._validation import whole_number
 from ...batch.data_batch import DataDesc
 from ...batch.normalise import InputSpec
-from ..iterator import WholeBatchIter
-from ..walks import Place
+from ..iterator import StateDict, WholeBatchIter
 from .collate import allocate_private
 from .delivery import Delivery
 from .info import BatchInfo
@@ -47,7 +46,7 @@ class MakerIter(WholeBatchIter):
         self._delivery = Delivery(context, maker.inputs)
         self._home_thread = threading.get_ident()
         self._coming = BatchInfo(iteration=0, epoch_idx=0)
-        self._setup: Place = {"batch size": self.batch_size}
+        self._setup: StateDict = {"batch size": self.batch_size}
         self._is_over = False
         self._peeked: Made | None = None
         self._descriptions: list[list[DataDesc]] | None = None
@@ -83,13 +82,13 @@ class MakerIter(WholeBatchIter):
 
     def _seek_epoch(self, epoch: int, iteration: int = 0) -> None:
         """Make the next batch number `iteration` of `epoch`."""
-        if (place := BatchInfo(iteration, int(epoch))) != self._coming:
-            self._coming, self._peeked = place, None
+        if (position := BatchInfo(iteration, int(epoch))) != self._coming:
+            self._coming, self._peeked = position, None
         self._is_over = False
         if self._peeked is None and self._pool is not None and self._pool.is_open():
-            self._pool.prefetch_from(place)
+            self._pool.prefetch_from(position)
 
-    def _place(self) -> Place:
+    def _get_state(self) -> StateDict:
         return {
             "setup": self._setup,
             "seed": self._seed,
@@ -98,14 +97,14 @@ class MakerIter(WholeBatchIter):
             "is_over": self._is_over,
         }
 
-    def _resume(self, place: Place) -> bool:
-        if place["setup"] != self._setup:
-            self._seek_epoch(place["epoch"])
+    def _set_state(self, state: StateDict) -> bool:
+        if state["setup"] != self._setup:
+            self._seek_epoch(state["epoch"])
             return False
-        if place["seed"] != self._seed:
-            self._reseed(place["seed"])
-        self._seek_epoch(place["epoch"], place["iteration"])
-        self._is_over = place["is_over"]
+        if state["seed"] != self._seed:
+            self._reseed(state["seed"])
+        self._seek_epoch(state["epoch"], state["iteration"])
+        self._is_over = state["is_over"]
         return True
 
     def _reseed(self, seed: int) -> None:

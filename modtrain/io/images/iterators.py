@@ -15,8 +15,7 @@ from ..._validation import part_of, whole_number
 from ...batch.data_batch import DataBatch, DataDesc
 from ...context import as_context, cpu
 from ...errors import CallOrderError
-from ..iterator import DataIter
-from ..single_input import output_type
+from ..iterator import DataIter, output_type
 from . import options
 from .augment import ColourAugmenter, ImageTransform
 from .datasets import ImageDataset, RecordDataset, RelabelledDataset, class_folders, listed_files
@@ -154,7 +153,7 @@ class ImagePipeline(DataIter):
         self._skips.in_epoch = 0
         self._start(whole_number("epoch", epoch, 0), 0)
 
-    def _place(self) -> dict[str, Any]:
+    def _get_state(self) -> dict[str, Any]:
         """Where the iterator stands after the batches handed out so far, in JSON's types."""
         return {
             "source": self._identity,
@@ -165,15 +164,15 @@ class ImagePipeline(DataIter):
             "skips": self._skips.state_dict(),
         }
 
-    def _resume(self, place: dict[str, Any]) -> bool:
-        """Go on from `place`, with its seeds. If it does not fit, start its epoch and say False."""
-        if place.get("source") != self._identity:
-            self._seek_epoch(place["epoch"])
+    def _set_state(self, state: dict[str, Any]) -> bool:
+        """Go on from `state`, with its seeds. If it does not fit, start its epoch and say False."""
+        if state.get("source") != self._identity:
+            self._seek_epoch(state["epoch"])
             return False
-        sampler = replace(self._loader.sampler, seed=place["order_seed"])
-        self._loader = replace(self._loader, sampler=sampler, seed=place["augment_seed"])
-        self._skips = SkippedSamples.from_state_dict(place["skips"])
-        self._start(place["epoch"], place["batches"])
+        sampler = replace(self._loader.sampler, seed=state["order_seed"])
+        self._loader = replace(self._loader, sampler=sampler, seed=state["augment_seed"])
+        self._skips = SkippedSamples.from_state_dict(state["skips"])
+        self._start(state["epoch"], state["batches"])
         return True
 
     def _start(self, epoch: int, first_batch: int) -> None:

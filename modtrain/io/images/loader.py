@@ -15,7 +15,7 @@ import torch
 
 from ...batch.split import split_rows
 from ...errors import FormatError, LabelError, ModtrainWarning
-from ..single_input import batch_at
+from ..iterator import batch_at
 from .augment import ImageTransform
 from .datasets import SAMPLE_ERRORS, ImageDataset, locate_errors
 from .normaliser import Normaliser

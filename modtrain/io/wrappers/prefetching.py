@@ -131,11 +131,11 @@ class PrefetchingIter(WholeBatchIter):
             source.pin_for(gpu)
         return True
 
-    def _place(self) -> StateDict:
+    def _get_state(self) -> StateDict:
         states = [source.state_dict() for source in self._sources]
         return {"setup": {"number of sources": self.n_iter}, "inner": states}
 
-    def _resume(self, state: StateDict) -> bool:
+    def _set_state(self, state: StateDict) -> bool:
         try:
             check_setup(self, state["setup"], {"number of sources": self.n_iter})
             for source, inner in zip(self._sources, state["inner"], strict=True):

@@ -63,7 +63,7 @@ class ResizeIter(WholeBatchIter):
     def _pin_batches(self, gpu: torch.device | None) -> bool:
         return pin_batches(self.data_iter, gpu)
 
-    def _place(self) -> StateDict:
+    def _get_state(self) -> StateDict:
         return {
             "setup": self._setup(),
             "epoch": self._epoch,
@@ -71,7 +71,7 @@ class ResizeIter(WholeBatchIter):
             "inner": self._adapter.state_dict(),
         }
 
-    def _resume(self, state: StateDict) -> bool:
+    def _set_state(self, state: StateDict) -> bool:
         try:
             check_setup(self, state["setup"], self._setup())
             self._adapter.load_state_dict(state["inner"])

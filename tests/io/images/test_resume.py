@@ -39,7 +39,7 @@ def opened(rec, devices=0, **settings):
 
 
 def saved(batches):
-    return json.loads(json.dumps(batches._place()))
+    return json.loads(json.dumps(batches._get_state()))
 
 
 def rest(batches):
@@ -66,8 +66,8 @@ def test_a_resumed_iterator_gives_what_the_first_would_have(rec, settings, taken
     first._seek_epoch(3)
     list(islice(first, taken))
     second = opened(rec, seed=3, preprocess_threads=1, **settings)
-    assert second._resume(saved(first))
-    assert second._place() == first._place()
+    assert second._set_state(saved(first))
+    assert second._get_state() == first._get_state()
     assert rest(second) == rest(first)
 
 
@@ -83,7 +83,7 @@ def test_an_unseeded_run_goes_on_in_a_new_process(rec):
     output = subprocess.check_output([sys.executable, "-c", script, rec], cwd=root, timeout=120)
     place, expected = pickle.loads(output)
     batches = opened(rec, devices=2)
-    assert batches._resume(place)
+    assert batches._set_state(place)
     assert rest(batches) == expected
 
 
@@ -91,7 +91,7 @@ def test_folders_resume_too(tmp_path):
     root = write_folders(tmp_path, {"cat": 4, "dog": 4})
     first, second = (mx.io.ImageFolderIter(root, seed=seed, **SETTINGS) for seed in (1, 2))
     first.next()
-    assert second._resume(saved(first))
+    assert second._set_state(saved(first))
     assert rest(second) == rest(first)
 
 
@@ -105,7 +105,7 @@ def test_the_batches_before_the_place_are_not_read(rec, monkeypatch):
 
     positions, read = [], RecordDataset.read
     monkeypatch.setattr(RecordDataset, "read", lambda *at: positions.append(at[1]) or read(*at))
-    second._resume(place)
+    second._set_state(place)
     assert ids(second) == [10, 12, 13]
     assert sorted(positions) == [10, 11, 12, 13]
 
@@ -113,19 +113,19 @@ def test_the_batches_before_the_place_are_not_read(rec, monkeypatch):
 def test_a_reset_after_resuming_in_mid_epoch_begins_the_next(rec):
     first, second = opened(rec), opened(rec)
     first.next()
-    second._resume(saved(first))
+    second._set_state(saved(first))
     with pytest.warns(ModtrainWarning, match="skipped"):
         list(second)
-    second._resume(saved(first))
+    second._set_state(saved(first))
     second.reset()
-    assert (second._place()["epoch"], second._place()["batches"]) == (1, 0)
+    assert (second._get_state()["epoch"], second._get_state()["batches"]) == (1, 0)
 
 
 def test_a_batch_that_raised_its_error_is_behind_the_place(rec):
     first, second = (opened(rec, shuffle=False, on_error="raise") for _ in range(2))
     with pytest.raises(FormatError):
         first.next()
-    second._resume(saved(first))
+    second._set_state(saved(first))
     assert ids([second.next()]) == ids([first.next()]) == [3, 4, 5]
 
 
@@ -140,5 +140,5 @@ def test_a_place_that_does_not_fit_gives_the_start_of_its_epoch(rec, tmp_path, c
         rec, change = write_files(tmp_path, [encoded(picture(n)) for n in range(13)])[0], {}
     second, expected = opened(rec, **change), opened(rec, **change)
     expected._seek_epoch(2)
-    assert not second._resume(saved(first))
+    assert not second._set_state(saved(first))
     assert rest(second) == rest(expected)
