@@ -14,7 +14,7 @@ pytest = MODTRAIN_TEST_REQUIRE="$(2) $(REQUIRE)" OMP_NUM_THREADS=1 \
 	.venv/$(1)/bin/python -m pytest -q $(PYTEST_ARGS)
 
 .PHONY: demo environments lint benchmark gpu-report
-.PHONY: test test-mxnet test-current test-gpu test-newest test-oldest
+.PHONY: test test-quick test-mxnet test-current test-gpu test-newest test-oldest
 
 demo: .venv/demo/.ready
 	.venv/demo/bin/python examples/digits.py
@@ -22,6 +22,9 @@ demo: .venv/demo/.ready
 environments: .venv/mxnet/.ready .venv/current/.ready
 
 test: test-mxnet test-current test-gpu
+
+test-quick: .venv/mxnet/.ready
+	$(call pytest,mxnet,mxnet) -m "not gpu" tests/module tests/training tests/parallel
 
 test-mxnet: .venv/mxnet/.ready
 	$(call pytest,mxnet,mxnet dali) -m "not gpu"

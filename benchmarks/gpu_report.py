@@ -27,7 +27,8 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _SECONDS, _SECONDS_TO_END = 540, 20
 _LONGEST_LOG = 200
-_TEST_FOLDERS = ["tests/module", "tests/metric", "tests/optimizer"]
+_MODULE_TESTS = ["tests/module", "tests/training", "tests/parallel"]
+_TEST_FOLDERS = [*_MODULE_TESTS, "tests/metric", "tests/optimizer"]
 
 
 class Part(NamedTuple):
@@ -49,7 +50,7 @@ def _benchmark(workload: str, *options: str) -> list[str]:
 PARTS = {
     "selftest": Part(["-m", "modtrain", "selftest"], tiny=["--gpus", "0"]),
     "tests-core": Part(_tests(*(f"--ignore={folder}" for folder in _TEST_FOLDERS))),
-    "tests-module": Part(_tests("tests/module")),
+    "tests-module": Part(_tests(*_MODULE_TESTS)),
     "tests-metric": Part(_tests("tests/metric"), tiny=["-n0", "-k", "accuracy"]),
     "tests-optimizer": Part(_tests("tests/optimizer")),
     "mlp": Part(_benchmark("mlp"), tiny=["--races", "peers"]),

@@ -22,6 +22,8 @@ TESTS = Path(__file__).parent
 # A test in these that cannot hold on a GPU says why, with the mark `cpu_only`.
 ON_GPUS_TOO = [
     "module",
+    "training",
+    "parallel",
     "metric",
     "optimizer",
     "checkpoint/test_params.py",

@@ -1,7 +1,13 @@
 """A small run with everything that a checkpoint has to hold."""
 
 import modtrain as mx
-from tests.models import convnet, cpus, samples
+from tests.models import batch, convnet, cpus, mlp, ready, samples
+
+BATCHES = [batch(*samples(8, seed=seed)) for seed in range(6)]
+
+
+def untuned(rows, devices=2, **options):
+    return ready(mlp(), (rows, 6), devices, optimizer=None, **options)
 
 
 class Killed(Exception):

@@ -7,7 +7,7 @@ from pathlib import Path
 import modtrain as mx
 from tests import sequences
 from tests.models import SGD, batch, samples, weights
-from tests.module.test_sequential import bound, chain
+from tests.module.test_sequential_module import bound, chain
 
 # Each worker's buckets. Length 1 lacks a parameter, and worker 1 runs out first.
 LENGTHS = [(3, 1, 2, 4), (1, 5)]
