@@ -1,23 +1,32 @@
-"""A symbol bound to arrays."""
+"""A symbol bound to arrays: the user's, or new ones."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..context import Context
-from ..errors import CallOrderError, ParameterError, ShapeError
+from ..context import Context, as_context, torch_device
+from ..errors import (
+    CallOrderError,
+    DeviceError,
+    ParameterError,
+    ShapeError,
+    UnsupportedError,
+    lacking,
+)
 from ..ndarray import NDArray, zeros
 from ..ndarray.interop import as_tensor
+from .base import SymbolGraph
+from .graph import substitute, walk
 from .internals import Internals
 from .lowering import Program, lower
 from .outline import Outline, fixed_gammas
-from .passes import Pass, predicting_layers
-from .symbol import Symbol
 
 Arrays = dict[str, NDArray]
 
@@ -31,7 +40,7 @@ class Executor:
 
     def __init__(
         self,
-        symbol: Symbol,
+        symbol: SymbolGraph,
         ctx: Context,
         args: Arrays,
         grads: Arrays,
@@ -226,3 +235,172 @@ def _assign(copies: Sequence[tuple[str, NDArray, Any]]) -> None:
     checked = [(array, _fitting(f"'{name}'", array, value)) for name, array, value in copies]
     for array, tensor in checked:
         array[:] = tensor
+
+
+def bind(
+    symbol: SymbolGraph,
+    ctx: Any,
+    args: Any,
+    args_grad: Any,
+    grad_req: Any,
+    aux_states: Any,
+    group2ctx: Any,
+) -> Executor:
+    """`Symbol.bind`."""
+    if group2ctx:
+        raise lacking("group2ctx is set, but modtrain runs a whole graph on one device")
+    context, names = as_context(ctx), symbol.list_arguments()
+    arrays = _by_name("args", args, names, context)
+    grads = _by_name("args_grad", args_grad or {}, names, context, may_lack=True)
+    aux = _by_name("aux_states", aux_states or {}, symbol.list_auxiliary_states(), context)
+    for name, grad in grads.items():
+        if grad.shape != arrays[name].shape:
+            raise ShapeError(
+                f"args_grad has shape {grad.shape} for '{name}', which has {arrays[name].shape}"
+            )
+    return Executor(symbol, context, arrays, grads, aux, _requests(grad_req, names))
+
+
+def simple_bind(
+    symbol: SymbolGraph,
+    ctx: Any,
+    shapes: Mapping[str, Any],
+    grad_req: Any,
+    type_dict: Mapping[str, Any] | None,
+    stype_dict: Mapping[str, str] | None,
+    group2ctx: Any,
+    shared_arg_names: Sequence[str] | None,
+    shared_exec: Executor | None,
+    shared_buffer: MutableMapping[str, NDArray] | None,
+) -> Executor:
+    """`Symbol.simple_bind`."""
+    if sparse := [name for name, stype in (stype_dict or {}).items() if stype != "default"]:
+        raise lacking(f"stype_dict makes '{sparse[0]}' sparse, but all storage is dense")
+    names, aux_names = symbol.list_arguments(), symbol.list_auxiliary_states()
+    specs = _shapes_and_types(symbol, names + aux_names, shapes, type_dict or {})
+    # On its own, `shared_exec` only offers working memory.
+    shares = shared_arg_names or shared_buffer is not None
+    shared = {*(shared_arg_names or ()), *aux_names} if shares else set()
+
+    def allocate(name: str, theirs: Mapping[str, Any], key: str) -> NDArray:
+        shape, dtype = specs[name]
+        if name in shared and theirs.get(name) is not None:
+            return theirs[name]
+        if shared_buffer is None or name in aux_names or name in (shared_arg_names or ()):
+            return zeros(shape, ctx, dtype)
+        size, held = math.prod(shape), shared_buffer.get(key)
+        if held is None or held.size < size or held.dtype != dtype:
+            held = shared_buffer[key] = zeros(shape, ctx, dtype)
+        return held.reshape(-1)[:size].reshape(shape)
+
+    their_arrays = shared_exec.arg_dict | shared_exec.aux_dict if shared_exec else {}
+    their_grads = shared_exec.grad_dict if shared_exec else {}
+    requests = _requests(grad_req, names)
+    args, aux = ({n: allocate(n, their_arrays, n) for n in each} for each in (names, aux_names))
+    grads = {n: allocate(n, their_grads, f"grad of {n}") for n in names if requests[n] != "null"}
+    return bind(symbol, ctx, args, grads, requests, aux, group2ctx)
+
+
+def _shapes_and_types(
+    symbol: SymbolGraph, names: Sequence[str], shapes: Mapping[str, Any], types: Mapping[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    """Each variable's shape and type. Names that the symbol lacks are passed over, as in MXNet."""
+    shapes, types = ({n: given[n] for n in names if n in given} for given in (shapes, types))
+    args, _, aux = symbol.infer_shape_partial(**shapes)
+    found = dict(zip(names, args + aux, strict=True))
+    if unknown := [name for name, shape in found.items() if not shape or not all(shape)]:
+        raise ShapeError(
+            f"the shapes of {unknown[:10]} do not follow from {shapes}. "
+            "Give each input's shape by its name, as in simple_bind(ctx, data=(8, 3))."
+        )
+    args, _, aux = symbol.infer_type_partial(**types)
+    dtypes = (dtype or np.float32 for dtype in args + aux)
+    return dict(zip(names, zip(found.values(), dtypes, strict=True), strict=True))
+
+
+def _by_name(
+    role: str, given: Any, names: Sequence[str], context: Context, *, may_lack: bool = False
+) -> Arrays:
+    if isinstance(given, (list, tuple)):
+        if len(given) != len(names):
+            raise ValueError(f"{role} has {len(given)} arrays for the variables {list(names)}")
+        given = dict(zip(names, given, strict=True))
+    elif not isinstance(given, Mapping):
+        raise TypeError(f"{role} must be a list or a dict of NDArrays, but is {given!r}")
+    arrays = {name: given[name] for name in names if given.get(name) is not None}
+    if not may_lack and (missing := [name for name in names if name not in arrays]):
+        raise ValueError(f"{role} has no array for {missing}")
+    for name, array in arrays.items():
+        if not isinstance(array, NDArray):
+            raise TypeError(f"{role} needs an NDArray for '{name}', not a {type(array).__name__}")
+        if as_tensor(array).device != torch_device(context):
+            raise DeviceError(f"{role} has '{name}' on {array.context}, but binds to {context}")
+    return arrays
+
+
+def _requests(given: Any, names: Sequence[str]) -> dict[str, str]:
+    """What each argument's gradient is for. Those that a dict leaves out have none."""
+    if isinstance(given, Mapping):
+        given = [given.get(name, "null") for name in names]
+    elif given is None or isinstance(given, str):
+        given = [given or "null"] * len(names)
+    elif len(given) != len(names):
+        raise ValueError(f"grad_req has {len(given)} entries for the arguments {list(names)}")
+    if invalid := set(given) - {"write", "add", "null"}:
+        raise ValueError(f"grad_req must be 'write', 'add' or 'null', but has {invalid.pop()!r}")
+    return dict(zip(names, given, strict=True))
+
+
+class Pass:
+    """Runs `program`, and keeps what it takes to differentiate by the variables in `wanted`."""
+
+    def __init__(
+        self, program: Program, variables: Mapping[str, torch.Tensor], wanted: Collection[str]
+    ) -> None:
+        self.program = program
+        # `.data` has a version counter of its own, so arrays may be written before backward.
+        aliases = {name: variables[name].data for name in program.inputs}
+        self._leaves = {
+            name: tensor.requires_grad_()
+            for name, tensor in aliases.items()
+            if name in wanted and tensor.is_floating_point()
+        }
+        with torch.set_grad_enabled(bool(self._leaves)):
+            self.outputs, *self._losses, self._statistics = program.function(*aliases.values())
+
+    def gradients(self, out_grads: Mapping[int, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The gradient of each variable that the losses, or these outputs, depend on."""
+        seeds = [*zip(*self._losses, strict=True)]
+        seeds += [(self.outputs[output], grad) for output, grad in out_grads.items()]
+        seeds = [(root, grad.to(root)) for root, grad in seeds if root.requires_grad]
+        if not seeds:
+            return {}
+        roots, starts = zip(*seeds, strict=True)
+        leaves = list(self._leaves.values())
+        grads = torch.autograd.grad(roots, leaves, starts, retain_graph=True, allow_unused=True)
+        return {name: g for name, g in zip(self._leaves, grads, strict=True) if g is not None}
+
+    def move_states(self, variables: Mapping[str, torch.Tensor]) -> None:
+        """Move the running statistics towards this batch's, last layer first."""
+        rates = self.program.rates(self._leaves)
+        moves = list(zip(self.program.running, self._statistics, rates, strict=True))
+        for (name, _), statistic, rate in reversed(moves):
+            variables[name].lerp_(statistic.detach().to(variables[name]), rate)
+
+
+def predicting_layers(symbol: SymbolGraph) -> SymbolGraph:
+    """A copy whose training pass gives the outputs of `symbol` in inference."""
+    heads = substitute(symbol._heads, {})
+    for node in walk(heads):
+        if (op := node.op) is None:
+            continue
+        if "use_global_stats" in op.fields:
+            op = replace(op, use_global_stats=True)  # type: ignore[type-var]
+        elif "p" in op.fields and op.is_random(True) and not op.is_random(False):
+            op = replace(op, p=0.0)  # type: ignore[type-var]
+        if op.is_random(True):
+            raise UnsupportedError(
+                f"{node} draws random numbers, so backward() needs forward(is_train=True)"
+            )
+        node.op = op
+    return SymbolGraph(heads)

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import torch
 
 from .. import _cuda, random
+from .base import SymbolGraph
 from .graph import Entry, walk
 from .lowering import Program, lower
-from .symbol import Symbol
 
 
 class Internals:
@@ -18,8 +18,8 @@ class Internals:
     variables draws the same dropout masks.
     """
 
-    def __init__(self, symbol: Symbol) -> None:
-        self._internals = symbol.get_internals()
+    def __init__(self, symbol: SymbolGraph) -> None:
+        self._internals = SymbolGraph(out for node in walk(symbol._heads) for out in node.outputs)
         self._nodes = [node for node in walk(symbol._heads) if node.op]
         self._programs: dict[bool, Program] = {}
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..ops import LossHead, Operator, Source
 from ..ops.custom import Custom
+from .base import SymbolGraph
 from .graph import Entry, Node, walk
 from .open_shapes import OpenShapes, is_open
 from .rewrites import pool_before_activation
-from .symbol import Symbol
 
 Tensors = tuple[Tensor, ...]
 
@@ -58,7 +58,7 @@ class Program:
         return [rate * move for rate, move in zip(rates, moves, strict=True)] if moves else rates
 
 
-def lower(symbol: Symbol, *, training: bool) -> Program:
+def lower(symbol: SymbolGraph, *, training: bool) -> Program:
     """The program that computes `symbol`, in training or in inference."""
     heads = pool_before_activation(symbol._heads)
     open_shapes = OpenShapes(heads)
@@ -109,7 +109,7 @@ def _differentiable(nodes: Sequence[Node], wanted: Collection[str]) -> set[Node]
     return found
 
 
-class _Call(NamedTuple):
+class _Statement(NamedTuple):
     results: list[str]
     function: str
     arguments: list[str]
@@ -124,7 +124,7 @@ class _Writer:
         self._names = dict(zip(map(Entry, variables), self._parameters, strict=True))
         self._functions: dict[str, Any] = {}
         self._shapes: dict[Node, str] = {}
-        self._calls: list[_Call] = []
+        self._calls: list[_Statement] = []
         self._losses: list[str] = []
         self._loss_grads: list[str] = []
         self._statistics: list[str] = []
@@ -186,7 +186,7 @@ class _Writer:
     def _call(self, function: Any, arguments: list[str], size: int = 1) -> list[str]:
         name = f"f{len(self._calls)}"
         self._functions[name] = function
-        self._calls.append(_Call(self._fresh(size), name, arguments))
+        self._calls.append(_Statement(self._fresh(size), name, arguments))
         return self._calls[-1].results
 
     def _anchor(self) -> list[str]:

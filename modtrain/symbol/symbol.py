@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._files import StrPath, atomic_write
 from ..attribute import checked_attrs, scoped_attrs
@@ -14,33 +14,19 @@ from ..name import node_name
 from ..ops import OPERATORS
 from ..ops.calls import name_inputs, public_name, sort_arguments
 from ..ops.methods import Operand
-from .graph import (
-    NODE_KEYS,
-    Entry,
-    Node,
-    operator_node,
-    stored_attrs,
-    substitute,
-    variables_of,
-    walk,
-)
+from .base import SymbolGraph
+from .executor import Executor, bind, simple_bind
+from .graph import NODE_KEYS, Entry, Node, operator_node, stored_attrs, substitute, walk
 from .json_format import read_json, write_json
-from .questions import Inferable
 from .rewrites import without_amp_casts
 
-if TYPE_CHECKING:
-    from .executor import Executor
 
-
-class Symbol(Inferable, Operand):
+class Symbol(SymbolGraph, Operand):
     """One or more outputs of a graph of variables and operators. It holds no values."""
 
-    __slots__ = ("__weakref__", "_heads")
+    __slots__ = ("__weakref__",)
 
     _broadcasts = False
-
-    def __init__(self, heads: Iterable[Entry]) -> None:
-        self._heads = tuple(heads)
 
     # Names and attributes
 
@@ -68,21 +54,6 @@ class Symbol(Inferable, Operand):
             raise ValueError("attributes cannot be set on a group of symbols")
         merged = node.attrs | stored_attrs(checked_attrs(attrs))
         node.op, node.attrs = node.op.parse(merged) if node.op else None, merged
-
-    def list_inputs(self) -> list[str]:
-        """The names of all variables: arguments and auxiliary states."""
-        return [node.name for node in walk(self._heads) if node.op is None]
-
-    def list_arguments(self) -> list[str]:
-        """The names of the data, the labels and the learned parameters."""
-        return [node.name for node in variables_of(walk(self._heads))[0]]
-
-    def list_auxiliary_states(self) -> list[str]:
-        """The names of the states that are not learned by gradient, such as running means."""
-        return [node.name for node in variables_of(walk(self._heads))[1]]
-
-    def list_outputs(self) -> list[str]:
-        return [head.name for head in self._heads]
 
     def _only_node(self) -> Node | None:
         nodes = {head.node for head in self._heads}
@@ -125,13 +96,6 @@ class Symbol(Inferable, Operand):
         nodes = dict.fromkeys(head.node for head in self._heads)
         inputs = [entry for node in nodes for entry in node.inputs]
         return Symbol(inputs) if inputs else None
-
-    def debug_str(self) -> str:
-        """A line for each node: its operator, name, inputs and attributes."""
-        return "".join(
-            f"{node}({', '.join(entry.name for entry in node.inputs)}) {node.attrs or ''}\n"
-            for node in walk(self._heads)
-        )
 
     # Building on it
 
@@ -192,8 +156,6 @@ class Symbol(Inferable, Operand):
 
         `grad_req` is "write", "add" or "null": one for all `args_grad`, a list or a dict.
         """
-        from .binding import bind
-
         return bind(self, ctx, args, args_grad, grad_req, aux_states, group2ctx)
 
     def simple_bind(
@@ -213,8 +175,6 @@ class Symbol(Inferable, Operand):
         It takes `shared_arg_names` and the auxiliary states from `shared_exec`, and reuses the
         memory in `shared_buffer` for other arguments.
         """
-        from .binding import simple_bind
-
         shared = shared_arg_names, shared_exec, shared_buffer
         return simple_bind(self, ctx, kwargs, grad_req, type_dict, stype_dict, group2ctx, *shared)
 

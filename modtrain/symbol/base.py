@@ -1,31 +1,51 @@
-"""The methods that ask a symbol for its shapes and types."""
+"""What can be asked of a graph's outputs: their variables, shapes and types."""
 
 from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import ModtrainWarning, ShapeError
 from ..ops import Shape
 from ..ops.dtypes import as_dtype, numpy_type
 from ..ops.shapes import is_known
-from .graph import (
-    Entry,
-    Node,
-    variables_of,
-    walk,
-)
+from .graph import Entry, Node, variables_of, walk
 from .inference import infer_shapes, infer_types
 
 Inferred = tuple[list[Any], list[Any], list[Any]]
 
 
-class Inferable:
-    __slots__ = ()
+class SymbolGraph:
+    """The read-only part of a `Symbol`, and all that lowering and executors need."""
 
-    _heads: tuple[Entry, ...]
+    __slots__ = ("_heads",)
+
+    def __init__(self, heads: Iterable[Entry]) -> None:
+        self._heads = tuple(heads)
+
+    def list_inputs(self) -> list[str]:
+        """The names of all variables: arguments and auxiliary states."""
+        return [node.name for node in walk(self._heads) if node.op is None]
+
+    def list_arguments(self) -> list[str]:
+        """The names of the data, the labels and the learned parameters."""
+        return [node.name for node in variables_of(walk(self._heads))[0]]
+
+    def list_auxiliary_states(self) -> list[str]:
+        """The names of the states that are not learned by gradient, such as running means."""
+        return [node.name for node in variables_of(walk(self._heads))[1]]
+
+    def list_outputs(self) -> list[str]:
+        return [head.name for head in self._heads]
+
+    def debug_str(self) -> str:
+        """A line for each node: its operator, name, inputs and attributes."""
+        return "".join(
+            f"{node}({', '.join(entry.name for entry in node.inputs)}) {node.attrs or ''}\n"
+            for node in walk(self._heads)
+        )
 
     def infer_shape(self, /, *args: Any, **kwargs: Any) -> Inferred | tuple[None, None, None]:
         """The shapes of the arguments, the outputs and the auxiliary states, as three lists.
