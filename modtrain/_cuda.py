@@ -415,7 +415,11 @@ def seed(seed_of: Callable[[int], int]) -> None:
             generator.manual_seed(seed_of(index))
 
     # The public functions that wait for CUDA to start give all GPUs one seed.
-    torch.cuda._lazy_call(apply, seed_all=True)
+    if hasattr(torch.cuda, "_lazy_call"):
+        torch.cuda._lazy_call(apply, seed_all=True)
+    elif torch.cuda.is_available():
+        torch.cuda.init()
+        apply()
 
 
 def seed_one(device: torch.device, value: int) -> None:

@@ -46,7 +46,7 @@ def profile(trainer: ModuleFit, steps: int) -> str:
     lines.append(table.heading({f"{name}, by stage": "---", "ms a step": "--:", "share": "--:"}))
     lines += [table.row([stage, *_cells(stages, stage, steps)]) for stage in stages]
 
-    step = trainer.module._exec_group.execs[0]._steps[True]
+    step = trainer.module._exec_group.execs[0].phases[True].runner
     if hasattr(step, "forward_calls"):
         title, kernels = "forward and backward, by kernel", _replayed(trainer, step, steps)
     else:

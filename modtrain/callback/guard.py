@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .._cuda import Download
+from .._torch_private import norms
 from ..errors import GradientError
 from ..ndarray.interop import as_tensor
 from .base import Callback, Gradients, Run
@@ -99,6 +100,6 @@ class GradientGuard(Callback):
 
 def _absolute_sums(arrays: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     if arrays[0].is_cuda:
-        return torch._foreach_norm(list(arrays), 1)
+        return norms(list(arrays), 1)
     # The CPU's 1-norm is not vectorised.
     return [array.abs().sum() for array in arrays]

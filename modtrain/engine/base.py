@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,9 +15,8 @@ from ..context import Context, torch_device
 from ..ndarray import NDArray
 from ..symbol.outline import Shape
 from ..symbol.summary import Summary
-from .allowance import Allowance
 from .losses import LossTerm
-from .plan import Plan
+from .plan import Plan, channels_last
 from .replica import Replica
 
 T = TypeVar("T")
@@ -25,6 +25,20 @@ Capture = Callable[[str, Callable[[], Any]], Callable[[], None] | None]
 """From a name and some work, which it runs, to what launches that as a CUDA graph; or to None."""
 
 _PLAINLY = nullcontext()
+_COMPILED_BUCKETS = 4
+
+
+class ExecutionMode(NamedTuple):
+    """How a step runs, and why not faster."""
+
+    name: str
+    """One of "eager", "compiled", "cpu_graph", "cuda_graph", "jit" and "mxnet"."""
+    reason: str = ""
+    """Why the step is in no faster mode, for people to read. It is empty if there is none."""
+    compiled: bool = False
+    """Whether the code is `torch.compile`'s, as that in a CUDA graph may be too."""
+    cpu_kernels: bool = False
+    """Whether a CPU graph calls modtrain's own kernels."""
 
 
 class Engine(ABC):
@@ -46,7 +60,9 @@ class Engine(ABC):
     averages_loss = False
     """Whether the devices' gradients add up to the mean over the batch, and not to its sum."""
     gives_logits = False
-    allowance: Allowance | None = None
+    channels_last = False
+    allowance: BucketBudget | None = None
+    """Set if the model is one bucket of several, which is then called `bucket`."""
     bucket = ""
     devices: Sequence[torch.device] = ()
     """Those of the module, once it is bound."""
@@ -59,7 +75,11 @@ class Engine(ABC):
         described: InputSpec,
         input_names: Collection[str],
     ) -> Plan:
-        """All that follows from one device's `given` input shapes, or a ShapeError."""
+        """All that follows from one device's `given` input shapes, or a ShapeError.
+
+        Variables that are not among `input_names` are states. The `usual` shapes say what a label
+        should look like where the model does not.
+        """
 
     @abstractmethod
     def last_layer(self, param_names: Collection[str]) -> list[str]:
@@ -79,7 +99,7 @@ class Engine(ABC):
 
     def join(self, first: Any, bucket: str) -> None:
         """Run `bucket` of a model, sharing costs with the `first` of its engines: perhaps this."""
-        self.allowance, self.bucket = first.allowance or Allowance(), bucket
+        self.allowance, self.bucket = first.allowance or BucketBudget(), bucket
 
     def device(self, context: Context) -> torch.device:
         """Where `context`'s arrays lie, or an error if this engine cannot run there."""
@@ -87,6 +107,8 @@ class Engine(ABC):
 
     def strides(self, shape: Shape) -> Shape:
         """How this engine wants a parameter or an input laid out in memory."""
+        if self.channels_last and len(shape) == 4:
+            return channels_last(shape)
         return torch.empty(shape, device="meta").stride()
 
     def stepping(self) -> AbstractContextManager[None]:
@@ -168,6 +190,11 @@ class Executor(ABC):
         """Write or add to `gradients`, and move the auxiliary states."""
 
     @property
+    @abstractmethod
+    def execution_mode(self) -> ExecutionMode:
+        """That of the last pass; or before any, the one planned for the first in training."""
+
+    @property
     def is_graphed(self) -> bool:
         """Whether the last forward pass was a CUDA graph, whose `results` never move."""
         return False
@@ -241,6 +268,32 @@ class Executor(ABC):
     def _zeros(self, shape: Shape, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         strides, device = self.engine.strides(shape), self.replica.device
         return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+
+
+class BucketBudget:
+    """Bounds what a model's buckets compile and capture. The first to ask are the most used."""
+
+    def __init__(self) -> None:
+        self.compiled: list[str] = []
+        """The buckets that may compile. A resumed run needs the same, to round in the same way."""
+        self._captured: WeakKeyDictionary[Executor, set[bool]] = WeakKeyDictionary()
+
+    def may_compile(self, bucket: str) -> bool:
+        if bucket not in self.compiled and len(self.compiled) < _COMPILED_BUCKETS:
+            self.compiled.append(bucket)
+        return bucket in self.compiled
+
+    def may_capture(self, executor: Executor, training: bool, limit: float) -> bool:
+        """Whether the captured steps of its replica would stay within `limit` activations."""
+        modes = self._captured.setdefault(executor, set())
+        held = sum(
+            other.plan.activations * len(theirs)
+            for other, theirs in self._captured.items()
+            if other.replica is executor.replica
+        )
+        if held + executor.plan.activations <= limit:
+            modes.add(training)
+        return training in modes
 
 
 def needs_out_grads(engine: Engine) -> ValueError:

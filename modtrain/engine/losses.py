@@ -42,7 +42,7 @@ class Loss:
     def label_shapes(self, given: Sequence[Shape], output: Shape, usual_axis: int) -> list[Shape]:
         """The shapes in which the loss takes labels of the `given` ones."""
         if callable(self.function):
-            # Either form of one value a row could broadcast against the other, unnoticed.
+            # Either shape of one value a row could broadcast against the other, unnoticed.
             return [
                 (output if output == (*shape[:1], 1) else shape[:1])
                 if shape[1:] in ((), (1,))

@@ -1,8 +1,8 @@
 """A symbol on real MXNet executors.
 
-The replica's flat buffers are lent to MXNet through DLPack, and copied to and from the executor's
-own arrays at each step. The executor cannot work on them directly: on the CPU, inference repacks
-weights in place into oneDNN's layouts.
+The replica's flat buffers are shared with MXNet through DLPack, and copied to and from the
+executor's own arrays at each step. The executor cannot work on them directly: on the CPU,
+inference repacks weights in place into oneDNN's layouts.
 
 On a GPU, MXNet's streams know nothing of torch's, so the host waits at each change of hands.
 """
@@ -19,10 +19,10 @@ from .. import _cuda
 from .._optional import import_mxnet, is_mxnet
 from ..context import Context
 from ..errors import DeviceError, UnsupportedError
-from ..ndarray.interop import lend_to_mxnet, to_mxnet
+from ..ndarray.interop import mxnet_view, to_mxnet
 from ..operator.bridge import share_with_mxnet
 from ..random import pass_seed_to_mxnet
-from .base import Executor, needs_out_grads
+from .base import ExecutionMode, Executor, needs_out_grads
 from .plan import Plan
 from .replica import Replica
 from .symbolic import SymbolEngine
@@ -105,7 +105,7 @@ class MXNetEngine(SymbolEngine):
         if not self._speaks_mxnet:
             return super().live(tensor, context)
         _cuda.wait_for_stream(tensor.device)
-        return lend_to_mxnet(tensor)
+        return mxnet_view(tensor)
 
 
 class MXNetExecutor(Executor):
@@ -129,13 +129,17 @@ class MXNetExecutor(Executor):
     def forward(self, is_train: bool = False) -> None:
         if not self.results:
             self.results = [self._zeros(shape) for shape in self.plan.outputs]
-            self._results = list(map(lend_to_mxnet, self.results))
+            self._results = list(map(mxnet_view, self.results))
         _cuda.wait_for_stream(self.replica.device)
         for ours, theirs in (*self._arguments.values(), *self._aux.values()):
             ours.copyto(theirs)
         self._native.forward(is_train=is_train)
         for ours, theirs in zip(self._results, self._native.outputs, strict=True):
             theirs.copyto(ours)
+
+    @property
+    def execution_mode(self) -> ExecutionMode:
+        return ExecutionMode("mxnet")
 
     def release(self) -> None:
         self.results, self._results = (), []
@@ -178,4 +182,4 @@ def _without_fusion() -> Iterator[None]:
 def _pairs(
     ours: Mapping[str, torch.Tensor], theirs: Mapping[str, Any]
 ) -> dict[str, tuple[Any, Any]]:
-    return {name: (lend_to_mxnet(ours[name]), theirs[name]) for name in ours if name in theirs}
+    return {name: (mxnet_view(ours[name]), theirs[name]) for name in ours if name in theirs}

@@ -1,7 +1,7 @@
 """What the engines share that run a network: a PyTorch or a Flax model, with a loss beside it.
 
-A network has no graph to infer shapes from. It is tried on a few rows instead, which also tells
-where its outputs keep their rows, and which types its inputs need.
+A network has no graph to infer shapes from. A shape probe runs it on a few rows instead, which also
+tells where its outputs keep their rows, and which types its inputs need.
 """
 
 from __future__ import annotations
@@ -31,16 +31,19 @@ from .plan import Plan
 
 T = TypeVar("T")
 
-# Few, so that a trial is cheap; and two, to see what grows with the batch.
-_TRIAL_ROWS = (2, 3)
+# Few, so that a probe is cheap; and two, to see what grows with the batch.
+_PROBE_ROWS = (2, 3)
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: Shape
     dtype: torch.dtype
 
 
-class Trial(NamedTuple):
+TensorSpecs = tuple[TensorSpec, ...]
+
+
+class ShapeProbe(NamedTuple):
     """What a model did with zeros, in inference."""
 
     outputs: dict[str, Shape]
@@ -48,7 +51,7 @@ class Trial(NamedTuple):
     """In the order in which they ran, each with its own parameters and states."""
 
 
-class LossTrial(NamedTuple):
+class LossProbe(NamedTuple):
     """What a loss did with zeros."""
 
     shape: Shape | None
@@ -75,15 +78,15 @@ class NetworkEngine(Engine):
         self._layers: Sequence[Layer] = ()
         self.is_behind = False
         """Whether there have been updates since the model was last given the module's values."""
-        self._tried = lru_cache(maxsize=64)(self._try_model)
-        self._tried_loss = lru_cache(maxsize=64)(self._try_loss)
+        self._probed_model = lru_cache(maxsize=64)(self._probe_model)
+        self._probed_loss = lru_cache(maxsize=64)(self._probe_loss)
 
     @abstractmethod
-    def _try_model(self, data: tuple[Spec, ...]) -> Trial:
-        """Run the model on zeros and leave no trace, but for making parameters that it lacks."""
+    def _probe_model(self, data: TensorSpecs) -> ShapeProbe:
+        """Run the model on zeros, with no side effect but to make the parameters that it lacks."""
 
     @abstractmethod
-    def _try_loss(self, data: tuple[Spec, ...], labels: tuple[Spec, ...]) -> LossTrial:
+    def _probe_loss(self, data: TensorSpecs, labels: TensorSpecs) -> LossProbe:
         """Likewise in training, with the loss."""
 
     @abstractmethod
@@ -126,7 +129,7 @@ class NetworkEngine(Engine):
         shapes = {desc.name: desc.shape for desc in data}
         rows = count_rows(shapes, described)
         try:
-            trial = self._trials(shapes, described, rows)[0][1]
+            probe = self._probes(shapes, described, rows)[0][1]
         except ShapeError as error:
             inputs = " and ".join(f"'{name}' of shape {shape}" for name, shape in shapes.items())
             raise ShapeError(f"the model does not fit its input {inputs}: {error}") from error
@@ -135,8 +138,8 @@ class NetworkEngine(Engine):
             raise ValueError(f"'{clashes[0]}' names both an input and a parameter of the model")
         self._states = {name: tuple(value.shape) for name, value in (params | aux).items()}
         self.arg_names = [*self.data_names, *params, *self.label_names]
-        self.aux_names, self.output_names = list(aux), list(trial.outputs)
-        self._layers = trial.layers
+        self.aux_names, self.output_names = list(aux), list(probe.outputs)
+        self._layers = probe.layers
 
     def plan(
         self,
@@ -147,17 +150,17 @@ class NetworkEngine(Engine):
     ) -> Plan:
         inputs = {name: given[name] for name in self.data_names}
         rows = count_rows(inputs, described)
-        trials = self._trials(inputs, described, rows)
-        few, trial = trials[0]
-        if len(trials) == 1:
-            axes = [RowAxis(0) if s[0] == rows else None for s in trial.outputs.values()]
+        probes = self._probes(inputs, described, rows)
+        few, probe = probes[0]
+        if len(probes) == 1:
+            axes = [RowAxis(0) if s[0] == rows else None for s in probe.outputs.values()]
             flow = RowFlow(tuple(axes), "the model takes only one batch size", fixed_size=True)
         else:
-            more = trials[1][1].outputs
-            flow = RowFlow(tuple(_row_axis(s, more[name]) for name, s in trial.outputs.items()))
+            more = probes[1][1].outputs
+            flow = RowFlow(tuple(_row_axis(s, more[name]) for name, s in probe.outputs.items()))
         outputs = tuple(
             with_rows(shape, axis.axis, shape[axis.axis] // few * rows) if axis else shape
-            for shape, axis in zip(trial.outputs.values(), flow.outputs, strict=True)
+            for shape, axis in zip(probe.outputs.values(), flow.outputs, strict=True)
         )
 
         classes: list[ClassLabel] = []
@@ -171,11 +174,11 @@ class NetworkEngine(Engine):
                 classes.append(ClassLabel(self.label_names[0], count, self.loss.ignore_label))
             indices = self._check_loss(_resized(inputs, described, few), bool(classes))
             # A contrastive loss, for one, has as many classes as rows.
-            for more_rows, _ in trials[1:] if indices else ():
+            for more_rows, _ in probes[1:] if indices else ():
                 again = self._check_loss(_resized(inputs, described, more_rows), False)
                 indices = tuple(label for label in indices if label in again)
 
-        elements = sum(math.prod(shape or ()) for layer in trial.layers for shape in layer.shapes)
+        elements = sum(math.prod(shape or ()) for layer in probe.layers for shape in layer.shapes)
         return Plan(
             inputs=inputs,
             states=self._states,
@@ -205,50 +208,52 @@ class NetworkEngine(Engine):
     def summarise(
         self, inputs: Mapping[str, Shape], param_names: Sequence[str], fixed: Collection[str]
     ) -> Summary:
-        trial = self._tried(tuple(Spec(inputs[n], self._dtypes[n]) for n in self.data_names))
+        probe = self._probed_model(
+            tuple(TensorSpec(inputs[n], self._dtypes[n]) for n in self.data_names)
+        )
         layers = [Layer(name, "input", (inputs[name],)) for name in self.data_names]
-        for layer in trial.layers:
+        for layer in probe.layers:
             weights = (w._replace(role="fixed") if w.name in fixed else w for w in layer.weights)
             layers.append(layer._replace(weights=tuple(weights)))
         return Summary(layers)
 
-    def _trials(
+    def _probes(
         self, data: Mapping[str, Shape], described: InputSpec, rows: int
-    ) -> list[tuple[int, Trial]]:
+    ) -> list[tuple[int, ShapeProbe]]:
         """The model at two batch sizes; or at `rows` alone, if it takes no other."""
 
-        def attempt(count: int) -> tuple[int, Trial]:
+        def attempt(count: int) -> tuple[int, ShapeProbe]:
             shapes = _resized({name: data[name] for name in self.data_names}, described, count)
-            return count, self._with_fitting_types(shapes, self._tried)
+            return count, self._with_fitting_types(shapes, self._probed_model)
 
         try:
-            return [attempt(count) for count in _TRIAL_ROWS]
+            return [attempt(count) for count in _PROBE_ROWS]
         except ShapeError:
             return [attempt(rows)]
 
     def _check_loss(
         self, inputs: Mapping[str, Shape], takes_indices: bool
     ) -> tuple[ClassLabel, ...]:
-        """Refuse a loss that fails, and give its `LossTrial.indices`."""
+        """Refuse a loss that fails, and give its `LossProbe.indices`."""
         assert self.loss is not None
         if not callable(self.loss.function):
             self._dtypes[self.label_names[0]] = torch.int64 if takes_indices else torch.float32
         count = len(self.data_names)
         try:
             shape, indices = self._with_fitting_types(
-                inputs, lambda specs: self._tried_loss(specs[:count], specs[count:])
+                inputs, lambda specs: self._probed_loss(specs[:count], specs[count:])
             )
         except ShapeError as error:
             raise ShapeError(f"the loss, or the model in training, failed: {error}") from error
         if shape not in ((), (1,)):
-            found = "no array" if shape is None else f"the shape {shape} for {_TRIAL_ROWS[0]} rows"
+            found = "no array" if shape is None else f"the shape {shape} for {_PROBE_ROWS[0]} rows"
             raise ShapeError(
                 f"the loss must return a scalar, the mean over its rows, but returned {found}"
             )
         return indices
 
     def _with_fitting_types(
-        self, shapes: Mapping[str, Shape], attempt: Callable[[tuple[Spec, ...]], T]
+        self, shapes: Mapping[str, Shape], attempt: Callable[[TensorSpecs], T]
     ) -> T:
         """`attempt`, on the first types for these inputs that it accepts. They are then kept.
 
@@ -257,7 +262,7 @@ class NetworkEngine(Engine):
         failures = []
         for dtypes in itertools.product(*map(self._candidates, shapes)):
             try:
-                result = attempt(tuple(map(Spec, shapes.values(), dtypes)))
+                result = attempt(tuple(map(TensorSpec, shapes.values(), dtypes)))
             except (ModtrainError, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
@@ -301,6 +306,6 @@ def _row_axis(few: Shape, more: Shape) -> RowAxis | None:
     growing = [
         axis for axis, sizes in enumerate(zip(few, more, strict=False)) if len(set(sizes)) > 1
     ]
-    if len(growing) == 1 and few[growing[0]] * _TRIAL_ROWS[1] == more[growing[0]] * _TRIAL_ROWS[0]:
+    if len(growing) == 1 and few[growing[0]] * _PROBE_ROWS[1] == more[growing[0]] * _PROBE_ROWS[0]:
         return RowAxis(growing[0])
     return None

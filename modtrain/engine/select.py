@@ -33,7 +33,7 @@ def create_engine(model: Any, name: str | None, compile: Compile, precision: Pre
         )
 
     if name == "torch":
-        from .torch.engine import TorchEngine
+        from .torch.symbol import TorchEngine
 
         return TorchEngine(model, compile, precision)
     from .mxnet import MXNetEngine
@@ -55,11 +55,10 @@ def create_network_engine(
     if name not in (None, own):
         raise ValueError(f"a {type(model).__name__} runs on engine={own!r}, not on {name!r}")
     if own == "torch":
-        from .torch.network import TorchNetworkEngine
+        from .torch.nn.engine import TorchNetworkEngine
 
         return TorchNetworkEngine(model, loss, contexts, compile, precision)
-    from .jax.devices import reserve
-    from .jax.engine import JaxEngine
+    from .jax.engine import JaxEngine, reserve
 
     reserve(contexts)
     return JaxEngine(model, loss, compile, precision)

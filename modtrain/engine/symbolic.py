@@ -1,5 +1,6 @@
 """What the engines that run a symbol share."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,13 +8,17 @@ import torch
 
 from .._optional import is_mxnet
 from ..batch.normalise import InputSpec
+from ..batch.split import count_rows
 from ..context import Context
+from ..errors import ShapeError
 from ..ndarray.interop import to_mxnet
+from ..symbol.labels import class_labels
 from ..symbol.layers import summarise
-from ..symbol.outline import Outline, Shape, fixed_gammas
+from ..symbol.outline import Outline, Shape, Value, fixed_gammas
+from ..symbol.rows import follow_rows, with_rows
 from ..symbol.summary import Summary
 from .base import Engine
-from .plan import Plan, make_plan
+from .plan import Plan, differ_by_unit_axes
 
 
 class SymbolEngine(Engine):
@@ -36,7 +41,44 @@ class SymbolEngine(Engine):
         described: InputSpec,
         input_names: Collection[str],
     ) -> Plan:
-        return make_plan(self.outline, given, usual, described, input_names)
+        outline = self.outline
+        data = {name: given[name] for name in described.data}
+        rows = count_rows(data, described)
+        deduced = outline.infer(data)
+        labels = {}
+        for name in (name for name in input_names if name not in data):
+            wanted = deduced.get(outline.variables[name])
+            if wanted is None and name in usual:
+                wanted = with_rows(usual[name], described.axis(name), rows)
+            if name in given:
+                shape = given[name]
+                labels[name] = wanted if wanted and differ_by_unit_axes(shape, wanted) else shape
+            elif wanted and outline.variables[name] not in deduced:
+                labels[name] = wanted
+
+        shapes = _infer(outline, data, labels)
+        if unknown := [name for name, value in outline.variables.items() if value not in shapes]:
+            raise ShapeError(
+                f"the shapes of {unknown} do not follow from the inputs {data | labels}. "
+                "Name each input in data_names or label_names and give its shape, and give any "
+                "other such variable a shape= of its own."
+            )
+        variables = {name: shapes[value] for name, value in outline.variables.items()}
+        inputs = {name: variables[name] for name in (*data, *input_names)}
+        followed = {name: inputs[name] for name in (*data, *labels)}
+        return Plan(
+            inputs=inputs,
+            states={name: shape for name, shape in variables.items() if name not in inputs},
+            outputs=tuple(shapes[value] for value in outline.outputs),
+            rows=follow_rows(outline, followed, described.axes, inputs.keys() - followed.keys()),
+            class_labels=tuple(c for c in class_labels(outline, shapes) if c.name in inputs),
+            batch_rows=rows,
+            activations=sum(
+                math.prod(shape)
+                for (node, _), shape in shapes.items()
+                if outline.nodes[node].op != "null"
+            ),
+        )
 
     def last_layer(self, param_names: Collection[str]) -> list[str]:
         nodes = self.outline.nodes
@@ -54,3 +96,16 @@ class SymbolEngine(Engine):
     def result(self, tensor: torch.Tensor, context: Context) -> Any:
         array = super().result(tensor, context)
         return to_mxnet(array) if self._speaks_mxnet else array
+
+
+def _infer(
+    outline: Outline, data: Mapping[str, Shape], labels: Mapping[str, Shape]
+) -> dict[Value, Shape]:
+    """Infer all shapes. Labels shaped (N, 1) that do not fit get a second try as (N,)."""
+    try:
+        return outline.infer({**data, **labels})
+    except ShapeError:
+        squeezed = {n: s[:-1] if s[1:] and s[-1] == 1 else s for n, s in labels.items()}
+        if squeezed == labels:
+            raise
+        return outline.infer({**data, **squeezed})

@@ -61,19 +61,19 @@ def _write_array(file: BinaryIO, array: Any) -> None:
 def load(fname: StrPath) -> Arrays:
     """The arrays in a file, on the CPU: a dict if they have names, else a list."""
     with open_to_read(fname) as file:
-        return _Reader(file, f"'{os.fspath(fname)}'").arrays()
+        return _BoundedReader(file, f"'{os.fspath(fname)}'").arrays()
 
 
 def load_frombuffer(buf: bytes) -> Arrays:
     """As `load`, from the bytes of such a file."""
-    return _Reader(io.BytesIO(buf), "the buffer").arrays()
+    return _BoundedReader(io.BytesIO(buf), "the buffer").arrays()
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-class _Reader:
+class _BoundedReader:
     """Checks each size against the bytes that are left before it takes memory for it."""
 
     def __init__(self, file: BinaryIO, source: str) -> None:

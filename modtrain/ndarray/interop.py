@@ -9,10 +9,10 @@ from .. import _cuda
 from .._optional import import_mxnet
 from .array import NDArray, as_tensor
 
-__all__ = ["as_tensor", "lend_to_mxnet", "to_mxnet"]
+__all__ = ["as_tensor", "mxnet_view", "to_mxnet"]
 
 
-def lend_to_mxnet(tensor: torch.Tensor) -> Any:
+def mxnet_view(tensor: torch.Tensor) -> Any:
     """A real MXNet array on the memory of a contiguous `tensor`.
 
     MXNet runs asynchronously: wait for it before torch touches that memory again.
@@ -27,7 +27,7 @@ def to_mxnet(array: Any) -> Any:
     if tensor.is_cuda:
         tensor = tensor.contiguous()
         _cuda.wait_for_stream(tensor.device)
-        copy = lend_to_mxnet(tensor).copy()
+        copy = mxnet_view(tensor).copy()
         copy.wait_to_read()
         return copy
     values = tensor.numpy()

@@ -131,7 +131,7 @@ class Custom(Operator):
         key = (self, *((each.shape, each.dtype) for each in tensors))
         if key not in instances:
             instances[key] = _Instance(self, tensors, executor.device)
-        outputs = _Call.apply(instances[key], training, *tensors)
+        outputs = _CustomFunction.apply(instances[key], training, *tensors)
         return outputs if len(outputs) > 1 else outputs[0]
 
 
@@ -196,7 +196,7 @@ class _Instance:
             method(**settings, **arrays)
 
 
-class _Call(torch.autograd.Function):
+class _CustomFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, instance: _Instance, training: bool, *tensors: Tensor) -> Any:
         outputs = instance.forward(training, tensors)

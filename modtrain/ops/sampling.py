@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch_private import standard_gamma
 from .attributes import Hint
 from .base import Elementwise, Operator, Source, Types
 from .dtypes import full_precision
@@ -27,7 +28,7 @@ class Distribution(NamedTuple):
 
 
 def _gamma(like: Tensor, alpha: Any, beta: Any) -> Tensor:
-    return torch._standard_gamma(torch.zeros_like(like) + alpha) * beta
+    return standard_gamma(torch.zeros_like(like) + alpha) * beta
 
 
 def _poisson(like: Tensor, lam: Any) -> Tensor:

@@ -1,16 +1,21 @@
 """Adam and its kin, which keep moving means of the gradient and of its size."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from .fused import fused_adam
+from .._torch_private import fused_optimizer
 from .rules import Rule, Step, built_in, complement
 
 __all__ = ["FTML", "Adam", "AdamW", "Adamax", "Nadam"]
+
+# At this count the fused kernel has no bias left to correct.
+_LATE = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
 
 
 class MomentRule(Rule):
@@ -221,10 +226,21 @@ def _move(
     may_fuse: bool,
 ) -> None:
     """Move the means by the gradient in `scratch`, and the weight by their ratio."""
-    if may_fuse and max(betas) < 1:  # At 1, the kernel's correction of the bias divides by zero.
-        fused_adam(weight, scratch, states, betas, epsilon, rate)
-        return
     mean, var = states
+    # At a beta of 1, the kernel's correction of the bias divides by zero.
+    if may_fuse and max(betas) < 1 and (kernel := fused_optimizer("adam")):
+        kernel(
+            *([weight], [scratch], [mean], [var], [], _LATE),
+            lr=float(rate),
+            beta1=float(betas[0]),
+            beta2=float(betas[1]),
+            weight_decay=0.0,
+            eps=float(epsilon),
+            amsgrad=False,
+            maximize=False,
+        )
+        increment_version(weight)  # The kernel does not tell autograd of its write.
+        return
     mean.lerp_(scratch, 1 - betas[0])
     var.lerp_(scratch.mul_(scratch), 1 - betas[1])
     weight.addcdiv_(mean, torch.sqrt(var, out=scratch).add_(epsilon), value=-rate)

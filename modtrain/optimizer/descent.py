@@ -1,15 +1,20 @@
 """Optimizers that step along the gradient, with or without momentum."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from .fused import LEAST_STEP_SIZE, fused_momentum, scale_and_add
+from .._torch_private import fused_optimizer
 from .rules import MomentumRule, Rule, Step, built_in, complement, descend
 
 __all__ = ["DCASGD", "NAG", "SGD", "SGLD", "Signum", "Test", "ccSGD"]
+
+# The fused kernel gets a step size as 1 + size in float64, which keeps fewer digits of a lesser.
+_LEAST_STEP_SIZE = 1e-8
 
 
 @built_in
@@ -33,12 +38,24 @@ class SGD(MomentumRule):
     def _apply(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], step: Step) -> None:
         lr, wd = step.lr, step.wd
         grad, scale = self._rescaled(grad)
+        may_fuse = step.may_fuse and self.momentum > 0 and lr * scale >= _LEAST_STEP_SIZE
         if not states:
             descend(weight, grad, lr * scale, lr * wd)
-        elif step.may_fuse and self.momentum > 0 and lr * scale >= LEAST_STEP_SIZE:
-            fused_momentum(weight, grad, states[0], self.momentum, lr * scale, wd / scale)
+        elif may_fuse and (kernel := fused_optimizer("sgd")):
+            # It weighs the gradient by `1 - dampening`, and takes `lr * velocity` off the weight.
+            kernel(
+                *([weight], [grad], [states[0]]),
+                weight_decay=float(wd / scale),
+                momentum=float(self.momentum),
+                lr=-1.0,
+                dampening=1 + float(lr * scale),
+                nesterov=False,
+                maximize=False,
+                is_first_step=False,
+            )
+            increment_version(weight)  # The kernel does not tell autograd of its write.
         else:
-            velocity = scale_and_add(states[0], self.momentum, grad, -lr * scale)
+            velocity = _scale_and_add(states[0], self.momentum, grad, -lr * scale)
             if wd:
                 velocity.add_(weight, alpha=-lr * wd)
             weight.add_(velocity)
@@ -67,7 +84,7 @@ class NAG(MomentumRule):
         if not states:
             descend(weight, grad, lr * scale, lr * wd)
             return
-        velocity = scale_and_add(states[0], self.momentum, grad, -lr * scale)
+        velocity = _scale_and_add(states[0], self.momentum, grad, -lr * scale)
         descend(weight, grad, lr * scale, lr * wd * (1 + self.momentum))
         weight.add_(velocity, alpha=self.momentum)
         if wd:
@@ -185,3 +202,17 @@ class Test(Rule):
 
     def _apply(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], step: Step) -> None:
         states[0].copy_(weight.add_(grad, alpha=self.rescale_grad))
+
+
+def _scale_and_add(total: Tensor, factor: float, other: Tensor, weight: float) -> Tensor:
+    """`total = factor * total + weight * other`: on a GPU's flat buffer, in one kernel."""
+    if total.is_cuda and total.ndim == 1 and total.dtype is other.dtype is torch.float32:
+        # The outer product with a single 1 is `other` itself.
+        total[:, None].addr_(other, _one(total.device), beta=factor, alpha=weight)
+        return total
+    return total.mul_(factor).add_(other, alpha=weight)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones(1, dtype=torch.float32, device=device)

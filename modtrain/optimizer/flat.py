@@ -2,20 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._optional import is_mxnet
+from .. import _cuda
+from .._optional import import_mxnet, is_mxnet
 from ..context import Context
 from ..ndarray import NDArray
-from ..ndarray.interop import as_tensor
-from .mxnet_bridge import MXNetParameters
-from .rules import BUILT_IN, Rule, Step
-from .runs import Run, Slot, find_runs
-from .states import fitted, placed
+from ..ndarray.interop import as_tensor, mxnet_view
+from .rules import BUILT_IN, Rule, Step, fitted, placed
+
+# A shorter gap between slots is padding; a longer one may hold a parameter that is not trained.
+_ALIGNMENT = 16
+
+
+class Slot(NamedTuple):
+    """Where one parameter lies in a flat buffer. `index` is its index for the optimizer."""
+
+    index: int  # type: ignore[assignment]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape)
+
+    def view(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
+
+
+class ParamGroup(NamedTuple):
+    """Adjacent parameters that the optimizer treats alike, as one range of each buffer."""
+
+    indices: list[int]
+    sizes: list[int]
+    lr_mult: float
+    wd_mult: float
+    weight: Tensor
+    grad: Tensor
+    states: list[Tensor]
+
+
+def param_groups(
+    rule: Rule, slots: Sequence[Slot], weights: Tensor, grads: Tensor, states: Sequence[Tensor]
+) -> list[ParamGroup]:
+    """The fewest groups that cover `slots`, in the order in which MXNet reaches them."""
+
+    def treatment(slot: Slot) -> tuple[float, float, int, Hashable]:
+        return (
+            rule._multiplier(slot.index, "lr_mult"),
+            rule._multiplier(slot.index, "wd_mult") if rule.wd else 0.0,
+            rule._index_update_count.get(slot.index, rule.begin_num_update),
+            rule._kind_of(slot.index),
+        )
+
+    groups = []
+    for (lr_mult, wd_mult, *_), alike in groupby(slots, treatment):
+        for members in adjacent(list(alike)):
+            edges = [*(slot.offset for slot in members), members[-1].end]
+            sizes = [stop - start for start, stop in pairwise(edges)]
+            weight, grad, *kept = (flat[edges[0] : edges[-1]] for flat in (weights, grads, *states))
+            indices = [slot.index for slot in members]
+            groups.append(ParamGroup(indices, sizes, lr_mult, wd_mult, weight, grad, kept))
+    return sorted(groups, key=lambda group: group.indices[0])
+
+
+def adjacent(slots: list[Slot]) -> Iterator[list[Slot]]:
+    """`slots`, cut wherever more than padding lies between two."""
+    start = 0
+    for stop in range(1, len(slots) + 1):
+        if stop == len(slots) or slots[stop].offset - slots[stop - 1].end >= _ALIGNMENT:
+            yield slots[start:stop]
+            start = stop
+
 
 __all__ = ["FlatUpdater", "Slot"]
 
@@ -30,10 +95,9 @@ _RULE_UPDATE = Rule.update
 class FlatUpdater:
     """Applies an optimizer to the parameters at `slots`, which come in order of offset.
 
-    A built-in rule runs once for each run of adjacent slots with the same multipliers, so a layout
-    that keeps the decaying parameters together is the fastest. It also runs over gaps of fewer than
-    16 elements, which must hold zeros. Any other optimizer, ours or real MXNet's, is called once
-    for each parameter.
+    A built-in rule runs once for each `ParamGroup`, so a layout that keeps the decaying parameters
+    together is the fastest. It also runs over gaps of fewer than 16 elements, which must hold
+    zeros. Any other optimizer, ours or real MXNet's, is called once for each parameter.
 
     `states` maps each index to its live state, in MXNet's structure, from the first step on.
     """
@@ -46,20 +110,20 @@ class FlatUpdater:
         self._not_placed: set[int] = set()
         self._weights: Tensor | None = None
         self._grads: Tensor | None = None
-        self._runs: list[Run] = []
-        self._runs_hold_for: tuple[Any, ...] | None = None
+        self._groups: list[ParamGroup] = []
+        self._groups_hold_for: tuple[Any, ...] | None = None
         self._counts: dict[int, int] = {}
         self._arrays: list[tuple[int, NDArray, NDArray]] = []
-        self._lent: MXNetParameters | None = None
+        self._mxnet_views: MXNetParameters | None = None
 
     def step(self, weights: Tensor, grads: Tensor, context: Context) -> None:
         """Update the flat float32 `weights`, which lie on `context`, from the flat `grads`."""
         if self._prepare(weights, grads, context):
-            self._step_runs()
+            self._step_groups()
         elif is_mxnet(self.optimizer, "optimizer.Optimizer"):
-            if self._lent is None:
-                self._lent = MXNetParameters(self._views(weights, grads))
-            with self._lent as arrays:
+            if self._mxnet_views is None:
+                self._mxnet_views = MXNetParameters(self._views(weights, grads))
+            with self._mxnet_views as arrays:
                 self._step_each(arrays)
         else:
             self._arrays = self._arrays or [
@@ -76,7 +140,7 @@ class FlatUpdater:
         if self._prepare(weights, grads, context):
             buffers = [weights, *self._flat_states]
             before = [buffer.clone() for buffer in buffers]
-            self._step_runs()
+            self._step_groups()
             for old, new in zip(before, buffers, strict=True):
                 torch.where(skip, old, new, out=new)
         elif skip.item():
@@ -97,7 +161,7 @@ class FlatUpdater:
             for index, state in states.items()
         }
         self._not_placed = set(states)
-        self._flat_states, self._runs_hold_for = [], None
+        self._flat_states, self._groups_hold_for = [], None
 
     def adopt_state(self, other: FlatUpdater) -> None:
         """Go on where `other` stopped. It has the same parameters and rule, and is not used again.
@@ -110,30 +174,30 @@ class FlatUpdater:
             {} if is_stateless else {i: s for i, s in other.states.items() if s is not None}
         )
         self._not_placed = other._not_placed & self.states.keys()
-        self._flat_states, self._runs_hold_for = [], None
+        self._flat_states, self._groups_hold_for = [], None
         if not new.begin_num_update:
             new.num_update = old.num_update
             new._index_update_count.update(old._index_update_count)
 
     def _prepare(self, weights: Tensor, grads: Tensor, context: Context) -> bool:
-        """Get ready for a step, and tell whether it can be made in runs."""
+        """Get ready for a step, and tell whether it can be made by parameter groups."""
         optimizer = self.optimizer
         if weights is not self._weights or grads is not self._grads:
             self._bind(weights, grads)
         if type(optimizer) not in BUILT_IN:
             return False
         if type(optimizer).update is _RULE_UPDATE and _HOOKS.isdisjoint(vars(optimizer)):
-            self._plan_runs(weights, grads, context)
+            self._plan_groups(weights, grads, context)
             return True
         # Replaced methods may create states outside the flat buffers.
-        self._flat_states, self._runs_hold_for = [], None
+        self._flat_states, self._groups_hold_for = [], None
         return False
 
     def _bind(self, weights: Tensor, grads: Tensor) -> None:
         if self._flat_states and self._flat_states[0].device != weights.device:
             self._flat_states = []
         self._weights, self._grads = weights, grads
-        self._runs_hold_for, self._arrays, self._lent = None, [], None
+        self._groups_hold_for, self._arrays, self._mxnet_views = None, [], None
 
     def _views(self, weights: Tensor, grads: Tensor) -> list[tuple[int, Tensor, Tensor]]:
         """Each parameter's index, weight and gradient. Optimizers may depend on MXNet's order."""
@@ -153,7 +217,7 @@ class FlatUpdater:
             self._not_placed.discard(index)
             update(index, weight, grad, states[index])
 
-    def _plan_runs(self, weights: Tensor, grads: Tensor, context: Context) -> None:
+    def _plan_groups(self, weights: Tensor, grads: Tensor, context: Context) -> None:
         optimizer = self.optimizer
         counts = optimizer._index_update_count
         # Scripts change these between steps, also in place, so only comparing them is safe.
@@ -164,15 +228,15 @@ class FlatUpdater:
             optimizer.wd == 0,
             optimizer._num_states,
         )
-        if settings != self._runs_hold_for or counts != self._counts or optimizer.param_dict:
+        if settings != self._groups_hold_for or counts != self._counts or optimizer.param_dict:
             self._flatten_states(weights, context)
-            self._runs = find_runs(optimizer, self.slots, weights, grads, self._flat_states)
-            self._runs_hold_for = tuple(dict(s) if isinstance(s, dict) else s for s in settings)
+            self._groups = param_groups(optimizer, self.slots, weights, grads, self._flat_states)
+            self._groups_hold_for = tuple(dict(s) if isinstance(s, dict) else s for s in settings)
 
-    def _step_runs(self) -> None:
+    def _step_groups(self) -> None:
         optimizer = self.optimizer
         counts = optimizer._index_update_count
-        for indices, sizes, lr_mult, wd_mult, weight, grad, states in self._runs:
+        for indices, sizes, lr_mult, wd_mult, weight, grad, states in self._groups:
             early_rate = optimizer.learning_rate if optimizer._reads_rate_early else None
             t = counts.get(indices[0], optimizer.begin_num_update) + 1
             counts.update(dict.fromkeys(indices, t))
@@ -210,3 +274,43 @@ def _most_derived(optimizer: Any, name: str) -> Callable[..., Any]:
             if candidate in vars(owner):
                 return getattr(optimizer, candidate)
     raise TypeError(f"expected an optimizer, but {optimizer!r} has no {name} method")
+
+
+class MXNetParameters:
+    """Within `with`, gives (index, weight, grad) as MXNet arrays; writes to the weights count.
+
+    MXNet works on torch's own memory where it can. It gets a copy of what is channels-last, and of
+    what lies on a GPU that its build cannot drive.
+    """
+
+    def __init__(self, parameters: Sequence[tuple[int, Tensor, Tensor]]) -> None:
+        self._mxnet = import_mxnet()
+        self._weight_copies: list[tuple[Tensor, Tensor]] = []
+        self._grad_copies: list[tuple[Tensor, Tensor]] = []
+        self._gpus = {weight.device for _, weight, _ in parameters if weight.is_cuda}
+        self._arrays = [
+            (index, self._view(weight, self._weight_copies), self._view(grad, self._grad_copies))
+            for index, weight, grad in parameters
+        ]
+
+    def _view(self, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> Any:
+        within_reach = not tensor.is_cuda or self._mxnet.context.num_gpus() > 0
+        if within_reach and tensor.is_contiguous():
+            # An axis of length 1 may have any stride in torch, but not in MXNet.
+            return mxnet_view(tensor.view(-1).view(tensor.shape))
+        device = tensor.device if within_reach else "cpu"
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        copies.append((tensor, copy))
+        return mxnet_view(copy)
+
+    def __enter__(self) -> list[tuple[int, Any, Any]]:
+        for tensor, copy in self._weight_copies + self._grad_copies:
+            copy.copy_(tensor)
+        for device in self._gpus:
+            _cuda.wait_for_stream(device)
+        return self._arrays
+
+    def __exit__(self, *exception: object) -> None:
+        self._mxnet.nd.waitall()
+        for tensor, copy in self._weight_copies:
+            tensor.copy_(copy)

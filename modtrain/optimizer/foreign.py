@@ -9,9 +9,7 @@ from torch import Tensor
 
 from ..context import Context
 from .base import Optimizer
-from .runs import Slot
-
-__all__: list[str] = []
+from .flat import Slot
 
 
 class ForeignOptimizer(Optimizer, ABC):

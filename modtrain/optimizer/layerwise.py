@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import foreach, norms
 from .adam import MomentRule
 from .base import Index
 from .rules import MomentumRule, Step, built_in, complement
@@ -220,8 +221,8 @@ def _norms(values: Tensor, step: Step) -> Tensor:
     """The Euclidean norm of each parameter's share of `values`."""
     # In float32, the CPU's norm of millions of values is off in the third or fourth digit.
     dtype = torch.float64 if values.is_cpu else torch.float32
-    return torch.stack(torch._foreach_norm(_parameters(values, step), dtype=dtype)).float()
+    return torch.stack(list(norms(_parameters(values, step), 2, dtype))).float()
 
 
 def _scale_each(values: Tensor, factors: Tensor, step: Step) -> None:
-    torch._foreach_mul_(_parameters(values, step), factors.unbind())
+    foreach("mul_", _parameters(values, step), factors.unbind())

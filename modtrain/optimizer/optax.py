@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,23 @@ from torch import Tensor
 
 from .. import _cuda
 from ..errors import ParameterError, UnsupportedError
-from ..ndarray.lending import Loan, pack, stretch, unpack
+from ..ndarray.jax_views import JaxView, flat_range, pack, unpack
+from .flat import Slot, adjacent
 from .foreign import ForeignOptimizer
-from .runs import Slot, adjacent
-
-__all__: list[str] = []
 
 _RATE = "learning_rate"
 
 
+@runtime_checkable
+class ParamTree(Protocol):
+    """Turns parameters by name into the tree that Optax is shown, and back."""
+
+    def param_tree(self, arrays: Mapping[str, Any]) -> Any: ...
+    def param_arrays(self, tree: Any) -> Mapping[str, Any]: ...
+
+
 class OptaxOptimizer(ForeignOptimizer):
-    """Runs `transformation` on the parameter tree of `engine`'s model, in one executable.
+    """Runs `transformation` on the parameter tree of `model`, in one executable.
 
     Its rate is known where `optax.inject_hyperparams` has put it into the state. Of several, the
     first is reported, and the others are set in proportion.
@@ -32,33 +38,33 @@ class OptaxOptimizer(ForeignOptimizer):
     def __init__(
         self,
         transformation: Any,
-        engine: Any,
+        model: object,
         *,
         rescale_grad: float,
         lr_scheduler: Any = None,
         **settings: Any,
     ) -> None:
-        if engine.name != "jax":
+        if not isinstance(model, ParamTree):
             raise TypeError("an Optax transformation needs a Flax model")
         if settings:
             raise ValueError(
                 f"the transformation is already made, and cannot take {list(settings)}"
             )
         super().__init__(rescale_grad=rescale_grad, lr_scheduler=lr_scheduler)
-        self._run = _Run(transformation, engine)
+        self._optax = _OptaxState(transformation, model)
         if lr_scheduler is not None:
             self._require_settable_rate()
 
     @property
     def rule(self) -> str:
-        return self._run.rule
+        return self._optax.rule
 
     @property
     def learning_rate(self) -> float:
         """Under a schedule of Optax's, that of the last update. NaN if the state has none."""
         if self.lr_scheduler is not None:
             return self.lr_scheduler(self.num_update)
-        return next((float(own.hyperparams[_RATE]) for own in _rated(self._run.state)), math.nan)
+        return next((float(own.hyperparams[_RATE]) for own in _rated(self._optax.state)), math.nan)
 
     def set_learning_rate(self, lr: float) -> None:
         self._require_settable_rate()
@@ -66,20 +72,20 @@ class OptaxOptimizer(ForeignOptimizer):
         self._set_rate(lr)
 
     def attach(self, weights: Tensor, grads: Tensor, slots: Mapping[str, Slot]) -> None:
-        self._run.attach(weights, grads, slots)
+        self._optax.attach(weights, grads, slots)
 
     def step_all(self) -> None:
         if self.lr_scheduler is not None:
             self._set_rate(self.learning_rate)
-        self._run.step()
+        self._optax.step()
 
     def get_state(self) -> Any:
-        leaves = {name: _stored(leaf) for name, leaf in _named(self._run.state).items()}
-        return {"states": leaves, "rates": self._run.first_settings}
+        leaves = {name: _stored(leaf) for name, leaf in _named(self._optax.state).items()}
+        return {"states": leaves, "rates": self._optax.first_settings}
 
     def set_state(self, state: Any) -> None:
-        run = self._run
-        own, saved = _named(run.state), state["states"]
+        held = self._optax
+        own, saved = _named(held.state), state["states"]
         for name, leaf in own.items():
             if (wanted := _stored(leaf).shape) != saved[name].shape:
                 raise ParameterError(
@@ -88,13 +94,13 @@ class OptaxOptimizer(ForeignOptimizer):
                 )
         # Settings that the script now gives otherwise apply as given.
         before = state["rates"] or {}
-        given = {name for name, value in run.first_settings.items() if before.get(name) != value}
+        given = {name for name, value in held.first_settings.items() if before.get(name) != value}
         leaves = (leaf if n in given else _restored(saved[n], leaf) for n, leaf in own.items())
-        tree = jax.tree.unflatten(jax.tree.structure(run.state), leaves)
-        run.state = jax.device_put(tree, run.device)
+        tree = jax.tree.unflatten(jax.tree.structure(held.state), leaves)
+        held.state = jax.device_put(tree, held.device)
 
     def _require_settable_rate(self) -> None:
-        rated = list(_rated(self._run.outline))
+        rated = list(_rated(self._optax.outline))
         if not rated or any(_RATE in getattr(own, "hyperparams_states", ()) for own in rated):
             raise UnsupportedError(
                 "the rate of this Optax transformation cannot be set. Give it a constant one "
@@ -102,23 +108,23 @@ class OptaxOptimizer(ForeignOptimizer):
             )
 
     def _set_rate(self, rate: float) -> None:
-        run = self._run
-        for own, first in zip(_rated(run.state), run.first_rates, strict=True):
-            scaled = rate * (first / run.first_rates[0] if run.first_rates[0] else 1)
+        held = self._optax
+        for own, first in zip(_rated(held.state), held.first_rates, strict=True):
+            scaled = rate * (first / held.first_rates[0] if held.first_rates[0] else 1)
             value = np.asarray(scaled, own.hyperparams[_RATE].dtype)
-            own.hyperparams[_RATE] = jax.device_put(value, run.device)
+            own.hyperparams[_RATE] = jax.device_put(value, held.device)
 
 
-class _Run:
+class _OptaxState:
     """A transformation with its state. Parameters that are not trained are shown to it as zeros."""
 
-    def __init__(self, transformation: Any, engine: Any) -> None:
-        self._transformation, self._model = transformation, engine.flax
+    def __init__(self, transformation: Any, model: ParamTree) -> None:
+        self._transformation, self._model = transformation, model
         self._state: Any = None
         self._slots: Mapping[str, Slot] | None = None
         self.first_settings: dict[str, Any] = {}
         self.first_rates: list[float] = []
-        self.outline = jax.eval_shape(lambda: transformation.init(self._tree({})))
+        self.outline = jax.eval_shape(lambda: transformation.init(model.param_tree({})))
         kinds = ", ".join(dict.fromkeys(type(node).__name__ for node in _nodes(self.outline)))
         layout = zlib.crc32(" ".join(_named(self.outline)).encode())
         self.rule = f"optax({kinds}, layout {layout:08x})"
@@ -145,17 +151,17 @@ class _Run:
         backend = "gpu" if weights.is_cuda else "cpu"
         devices, index = jax.local_devices(backend=backend), weights.device.index or 0
         self.device = next((d for d in devices if d.local_hardware_id == index), devices[0])
-        self._weights, self._grads = Loan(weights, self.device), Loan(grads, self.device)
+        self._weights, self._grads = JaxView(weights, self.device), JaxView(grads, self.device)
         names = {slot: name for name, slot in slots.items()}
         groups = [{names[slot]: slot for slot in each} for each in adjacent(list(names))]
-        self._targets = [stretch(weights, group) for group in groups]
+        self._targets = [flat_range(weights, group) for group in groups]
         if slots == self._slots:
             return
 
         def update(flat: jax.Array, flat_grads: jax.Array, state: Any) -> Any:
             params, grads = self._unpacked(flat), self._unpacked(flat_grads)
             updates, state = self._transformation.update(grads, state, params)
-            stepped = self._model.params.named(optax.apply_updates(params, updates))
+            stepped = self._model.param_arrays(optax.apply_updates(params, updates))
             return [pack(stepped, group) for group in groups], state
 
         self._slots, self._update = slots, jax.jit(update, donate_argnums=2)
@@ -166,12 +172,7 @@ class _Run:
             target.copy_(_cuda.from_dlpack(flat))
 
     def _unpacked(self, flat: jax.Array) -> Any:
-        return self._tree(unpack(flat, self._slots or {}))
-
-    def _tree(self, arrays: Mapping[str, Any]) -> Any:
-        specs = self._model.params.specs.items()
-        zeros = {name: jnp.zeros(spec.shape) for name, spec in specs if name not in arrays}
-        return self._model.optax_tree({**zeros, **arrays})
+        return self._model.param_tree(unpack(flat, self._slots or {}))
 
 
 def _nodes(state: Any) -> Iterator[Any]:

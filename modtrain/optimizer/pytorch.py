@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
+from .flat import Slot
 from .foreign import ForeignOptimizer
-from .runs import Slot
-
-__all__: list[str] = []
 
 # In torch.optim's states these are single numbers, whatever the parameter's shape.
 _COUNTERS = ("step", "mu", "mu_product", "eta")

@@ -7,9 +7,8 @@ from .. import lr_scheduler
 from ..errors import FormatError
 from ..ndarray import NDArray
 from .base import Index, Optimizer
-from .rules import BUILT_IN
-from .state_format import SavedObject, decode_states, encode_states
-from .states import fitted, map_arrays, placed
+from .mxnet_states import SavedObject, decode_states, encode_states
+from .rules import BUILT_IN, fitted, map_arrays, placed
 
 __all__ = ["Updater", "get_updater"]
 

@@ -8,7 +8,7 @@ import modtrain as mx
 from modtrain import _distributed
 from modtrain.batch.clone import clone_batch
 from modtrain.module.parts import Parts
-from modtrain.ndarray.interop import lend_to_mxnet, to_mxnet
+from modtrain.ndarray.interop import mxnet_view, to_mxnet
 from tests.models import CLASSES, batch, convnet, ready, samples, train
 
 SHAPE = (8, 3, 8, 8)
@@ -95,7 +95,7 @@ def test_backward_waits_for_what_pytorch_does_to_the_gradients(simulated, mxnet)
 
 
 def test_mxnets_iterators_may_refill_a_batch_on_a_gpu_at_once(simulated, mxnet):
-    buffer = lend_to_mxnet(torch.empty(SHAPE, device="cuda"))
+    buffer = mxnet_view(torch.empty(SHAPE, device="cuda"))
     module = ready(convnet(), SHAPE, context=mx.gpu())
     for value in range(3):
         mxnet.nd.full(SHAPE, value, out=buffer)
@@ -119,15 +119,15 @@ def late_ones(mxnet, out):
 
 def test_our_waitall_covers_what_mxnets_scheduler_has_yet_to_start(mxnet):
     tensor = torch.zeros(3)
-    late_ones(mxnet, lend_to_mxnet(tensor))
+    late_ones(mxnet, mxnet_view(tensor))
     mx.nd.waitall()
     assert tensor.tolist() == [1, 1, 1]
 
 
 def test_a_prefetched_batch_is_copied_before_its_source_writes_behind_mxnets_scheduler(mxnet):
     tensor = torch.zeros(3)
-    late_ones(mxnet, lent := lend_to_mxnet(tensor))
-    kept = clone_batch(lent)
+    late_ones(mxnet, view := mxnet_view(tensor))
+    kept = clone_batch(view)
     tensor.fill_(2)
     mxnet.nd.waitall()
     assert kept.asnumpy().tolist() == [1, 1, 1] and tensor.tolist() == [2, 2, 2]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import modtrain as mx
-from modtrain.engine.torch.capture_check import check_capture
-from modtrain.engine.torch.step import Step
-from modtrain.engine.torch.tape.recording import record
-from modtrain.engine.torch.tape.replay import ReplayedStep
+from modtrain.engine.torch.cpu_graph.graph import trace
+from modtrain.engine.torch.cpu_graph.runner import CpuGraphRunner
+from modtrain.engine.torch.runners.cuda_graph import CaptureCheck
+from modtrain.engine.torch.runners.eager import EagerRunner
 from modtrain.ndarray.array import apply_operator as apply_to_arrays
 from modtrain.ops import OPERATORS
 from modtrain.ops.calls import public_name
@@ -182,13 +182,15 @@ def test_every_operator_gives_the_same_when_replayed_on_other_values(training):
     program = lower(symbol, training=training)
 
     def bound():
-        # Recorded on ones, so a tape that kept anything it saw then cannot pass.
+        # Traced on ones, so a graph that kept anything it saw then cannot pass.
         variables = {k: channels_last(torch.from_numpy(v)).fill_(1) for k, v in values.items()}
         learned = [k for k in symbol.list_arguments() if variables[k].is_floating_point()]
         gradients = {name: torch.zeros_like(variables[name]) for name in learned if training}
         requests = dict.fromkeys(gradients, "write")
         cpu = torch.device("cpu")
-        step = Step(program, program.function, variables, gradients, requests, cpu, torch.float32)
+        step = EagerRunner(
+            program, program.function, variables, gradients, requests, cpu, torch.float32
+        )
         return step, variables, gradients
 
     def run(step, variables, gradients):
@@ -202,7 +204,7 @@ def test_every_operator_gives_the_same_when_replayed_on_other_values(training):
 
     step, *arrays = bound()
     torch.testing.assert_close(
-        run(ReplayedStep(step, record(step)), *arrays), run(*bound()), equal_nan=True
+        run(CpuGraphRunner(step, trace(step)), *arrays), run(*bound()), equal_nan=True
     )
 
 
@@ -232,7 +234,7 @@ def test_every_case_gives_the_same_in_a_cuda_graph_as_on_the_cpu():
 
     program = lower(symbol, training=True)
     tensors = [channels_last(torch.from_numpy(values[name])).cuda() for name in program.inputs]
-    assert check_capture(lambda: program.function(*tensors), tensors[0].device).obstacle is None
+    assert CaptureCheck(lambda: program.function(*tensors), tensors[0].device).obstacle is None
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs, *_ = program.function(*tensors)

@@ -1,4 +1,4 @@
-"""A rule's one-pass form computes what its plain form does."""
+"""A rule's fused kernel computes what its plain formula does."""
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ def trained(optimizer, lr, wd, may_fuse):
 )
 @pytest.mark.parametrize("lr", [0.1, np.float32(1e-4), 1e-6, 1e-12, 0])
 @pytest.mark.parametrize(("wd", "rescale_grad"), [(0, 1), (0.1, 1 / 64), (0.1, 0)])
-def test_it_equals_the_plain_form(name, rule, lr, wd, rescale_grad):
+def test_it_equals_the_plain_formula(name, rule, lr, wd, rescale_grad):
     optimizer = mx.optimizer.create(name, rescale_grad=rescale_grad, **rule)
     fused, plain = (trained(optimizer, lr, wd, may_fuse) for may_fuse in (True, False))
     for found, expected in zip(fused, plain, strict=True):

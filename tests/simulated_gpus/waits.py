@@ -43,8 +43,8 @@ PLANNED = {
         "engine.mxnet:MXNetExecutor.forward",
         "engine.mxnet:MXNetExecutor.backward",
         "ndarray.interop:to_mxnet",
-        "optimizer.mxnet_bridge:MXNetParameters.__enter__",
-        "optimizer.mxnet_bridge:MXNetParameters.__exit__",
+        "optimizer.flat:MXNetParameters.__enter__",
+        "optimizer.flat:MXNetParameters.__exit__",
         "ndarray.foreign:_from_mxnet",
     ],
     "a DALI pipeline's raw output is copied before its next run": ["_cuda:copy_and_wait"],
@@ -52,9 +52,9 @@ PLANNED = {
         "module.binder:Binder.executor",
         "module.module:Module.bind",
         "optimizer.flat:FlatUpdater._flatten_states",
-        "optimizer.states:placed",
-        "engine.torch.executor:TorchExecutor._take",
-        "engine.torch.network_executor:NetworkExecutor._take",
+        "optimizer.rules:placed",
+        "engine.torch.executor:TorchExecutor._set_up",
+        "engine.torch.nn.engine:NetworkExecutor._set_up",
     ],
 }
 

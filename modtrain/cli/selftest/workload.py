@@ -66,7 +66,7 @@ def train(module: Module, batches: Any, kvstore: Any = "local") -> Trained:
 
 
 def _is_captured(module: Module) -> bool:
-    return all(executor.is_graphed for executor in module._exec_group.execs)
+    return all(each.execution_mode.name == "cuda_graph" for each in module._exec_group.execs)
 
 
 def _weights(module: Module) -> np.ndarray:

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import torch
 from flax import core, errors, linen
 
-from .model import MODE_FLAGS, FlaxModel, Watch
-from .trees import Arrays, Leaves, Path, name_in_collections
+from .model import MODE_FLAGS, Arrays, FlaxModel, LayerTrace, Leaves, Path, name_in_collections
 
 
 class LinenModel(FlaxModel):
@@ -51,7 +50,7 @@ class LinenModel(FlaxModel):
         key: jax.Array,
         data: Sequence[Any],
         training: bool,
-        watch: Watch | None = None,
+        trace: LayerTrace | None = None,
     ) -> tuple[Any, Arrays]:
         module, flags = self._in_mode(training)
         states, streams = self.aux.tree(aux), self._streams[training]
@@ -60,7 +59,7 @@ class LinenModel(FlaxModel):
         while True:
             rngs = {name: jax.random.fold_in(key, zlib.crc32(name.encode())) for name in streams}
             try:
-                with self._intercepted(watch):
+                with self._intercepted(trace):
                     outputs, moved = module.apply(
                         variables, *data, **flags, rngs=rngs, mutable=list(states)
                     )
@@ -71,8 +70,8 @@ class LinenModel(FlaxModel):
                     raise
                 streams.append(missing[1])
                 self.draws_in_inference |= not training
-                if watch is not None:
-                    watch.calls.clear()
+                if trace is not None:
+                    trace.calls.clear()
 
     def held(self) -> tuple[Arrays, Arrays]:
         return self._first
@@ -105,20 +104,20 @@ class LinenModel(FlaxModel):
                 del arguments[name]
         return self.module.clone(**attributes), arguments
 
-    def _intercepted(self, watch: Watch | None) -> Any:
+    def _intercepted(self, trace: LayerTrace | None) -> Any:
         def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             layer = context.module
             if self.dtype is not None and vars(layer).get("dtype", ...) is None:
                 # This is `apply`'s own copy of the layer.
                 object.__setattr__(layer, "dtype", self.dtype)
                 self.is_lowered = True
-            if watch is None or context.method_name != "__call__" or layer.scope is None:
+            if trace is None or context.method_name != "__call__" or layer.scope is None:
                 return method(*args, **kwargs)
-            with watch.calling(layer.path, layer) as returned:
+            with trace.calling(layer.path, layer) as returned:
                 returned.append(method(*args, **kwargs))
             return returned[0]
 
-        is_needed = watch is not None or self.dtype is not None
+        is_needed = trace is not None or self.dtype is not None
         return linen.intercept_methods(intercept) if is_needed else nullcontext()
 
 

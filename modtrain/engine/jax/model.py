@@ -2,17 +2,77 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey
 
+from ...errors import UnsupportedError
 from ...symbol.outline import Shape
 from ...symbol.summary import Layer, Role, Weight
 from ..network import named_outputs
-from .trees import Arrays, Leaves, Path, leaves_by_path, name_in_collections
+
+Path = tuple[str, ...]
+Arrays = Mapping[str, Any]
+
+# The least whole number after which float32 has gaps.
+_EXACT = 2**24
+
+
+class Leaves:
+    """The structure of a `tree`, whose leaves `name` calls by their paths."""
+
+    def __init__(self, tree: Any, name: Callable[[Path], str] = ".".join) -> None:
+        self._name = name
+        self._structure = jax.tree.structure(tree)
+        self.paths: dict[str, Path] = {}
+        self.specs: dict[str, jax.ShapeDtypeStruct] = {}
+        for path, leaf in leaves_by_path(tree):
+            if (own := name(path)) in self.paths:
+                raise ValueError(f"the model has two variables that would be called '{own}'")
+            _check_storable(own, leaf := jnp.asarray(leaf))
+            self.paths[own], self.specs[own] = path, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+    def named(self, tree: Any) -> dict[str, Any]:
+        """The leaves of a tree like the first."""
+        return {self._name(path): leaf for path, leaf in leaves_by_path(tree)}
+
+    def tree(self, arrays: Arrays, dtype: Any = None) -> Any:
+        """The tree of `arrays`, each in its leaf's shape, and in `dtype` or else its leaf's."""
+        leaves = []
+        for name, spec in self.specs.items():
+            array, wanted = arrays[name].reshape(spec.shape), dtype or spec.dtype
+            if not jnp.issubdtype(wanted, jnp.floating):
+                array = array.round()  # A count may have been averaged over the devices.
+            leaves.append(array.astype(wanted))
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def leaves_by_path(tree: Any) -> Iterator[tuple[Path, Any]]:
+    """The box that Flax may keep around an array adds nothing to its path."""
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        keys = keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys
+        yield tuple(jax.tree_util.keystr((key,), simple=True) for key in keys), leaf
+
+
+def name_in_collections(path: Path) -> str:
+    """In Linen's variables, only the unusual collections are part of a name."""
+    return ".".join(path[1:] if path[0] in ("params", "batch_stats") and path[1:] else path)
+
+
+def _check_storable(name: str, leaf: jax.Array) -> None:
+    if jnp.issubdtype(leaf.dtype, jnp.floating) or leaf.dtype == bool:
+        return
+    if not jnp.issubdtype(leaf.dtype, jnp.integer) or (np.abs(np.asarray(leaf)) > _EXACT).any():
+        raise UnsupportedError(
+            f"a Module keeps variables in float32, which cannot hold '{name}' of type {leaf.dtype}"
+        )
+
 
 MODE_FLAGS = {
     "train": True,
@@ -25,23 +85,23 @@ MODE_FLAGS = {
 
 
 @dataclass
-class Call:
+class LayerCall:
     path: Path
     type: str
     shapes: tuple[Shape, ...] = ()
     has_calls: bool = False
 
 
-class Watch:
+class LayerTrace:
     """Notes the layers that run, in the order in which they start."""
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
 
     @contextmanager
     def calling(self, path: Path, layer: Any) -> Iterator[list[Any]]:
         """Put what the layer returns into the list."""
-        self.calls.append(call := Call(path, type(layer).__name__))
+        self.calls.append(call := LayerCall(path, type(layer).__name__))
         returned: list[Any] = []
         yield returned
         call.shapes = tuple(tuple(output.shape) for _, output in named_outputs(returned))
@@ -79,7 +139,7 @@ class FlaxModel(ABC):
         key: jax.Array,
         data: Sequence[Any],
         training: bool,
-        watch: Watch | None = None,
+        trace: LayerTrace | None = None,
     ) -> tuple[Any, Arrays]:
         """What the module returns, and its auxiliary states after that."""
 
@@ -110,9 +170,9 @@ class FlaxModel(ABC):
         """The parameters as a hand-written loop shows them to Optax, in float32."""
         return self.params.tree(params, jax.numpy.float32)
 
-    def layers(self, watch: Watch) -> list[Layer]:
+    def layers(self, trace: LayerTrace) -> list[Layer]:
         """Those that have variables or call no others. One that never ran leaves its to another."""
-        called = {call.path for call in watch.calls}
+        called = {call.path for call in trace.calls}
         weights: dict[Path, list[Weight]] = {}
         kinds: list[tuple[Role, Leaves]] = [("trained", self.params), ("auxiliary", self.aux)]
         for role, leaves in kinds:
@@ -123,7 +183,7 @@ class FlaxModel(ABC):
                 weights.setdefault(owner, []).append(Weight(name, spec.shape, role))
         return [
             Layer(".".join(c.path) or "model", c.type, c.shapes, tuple(weights.get(c.path, ())))
-            for c in watch.calls
+            for c in trace.calls
             if c.path in weights or not c.has_calls
         ]
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ...errors import ParameterError
-from .model import MODE_FLAGS, FlaxModel, Watch
-from .trees import Arrays, Leaves
+from .model import MODE_FLAGS, Arrays, FlaxModel, LayerTrace, Leaves
 
 _NOT_STATES = (nnx.Param, nnx.RngState, nnx.Intermediate)
 
@@ -35,7 +34,7 @@ class NNXModel(FlaxModel):
         # Layers that the user has put in eval mode within a training model stay so.
         flags = [(p, name, value) for p, m in nnx.iter_modules(module) for name, value in _flags(m)]
         is_training = any(value is MODE_FLAGS[name] for _, name, value in flags)
-        self._resting = {
+        self._eval_flags = {
             (path, name)
             for path, name, value in flags
             if is_training and path and value is (not MODE_FLAGS[name])
@@ -48,7 +47,7 @@ class NNXModel(FlaxModel):
         key: jax.Array,
         data: Sequence[Any],
         training: bool,
-        watch: Watch | None = None,
+        trace: LayerTrace | None = None,
     ) -> tuple[Any, Arrays]:
         states = self.params.tree(params), self.aux.tree(aux), _renewed(self._keys, key), self._rest
         module = nnx.merge(self._graph, *states, copy=True)
@@ -57,7 +56,7 @@ class NNXModel(FlaxModel):
         if "rngs" in self._arguments:
             arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
         counts = jax.tree.leaves(nnx.state(module, nnx.RngCount))
-        with _watched(module, watch):
+        with _traced(module, trace):
             outputs = module(*data, **arguments)
         moved, now = nnx.state(module, _is_state, nnx.RngCount, ...)[:2]
         if not training:
@@ -108,7 +107,7 @@ class NNXModel(FlaxModel):
     def _configure(self, module: nnx.Module, training: bool) -> None:
         for path, layer in nnx.iter_modules(module):
             for name, _ in _flags(layer):
-                trains = training and (path, name) not in self._resting
+                trains = training and (path, name) not in self._eval_flags
                 setattr(layer, name, MODE_FLAGS[name] == trains)
             # BatchNorm would round its running statistics to that type.
             takes_type = vars(layer).get("dtype", ...) is None
@@ -133,23 +132,23 @@ def _renewed(keys: Any, key: jax.Array) -> Any:
 
 
 @contextmanager
-def _watched(module: nnx.Module, watch: Watch | None) -> Iterator[None]:
+def _traced(module: nnx.Module, trace: LayerTrace | None) -> Iterator[None]:
     """NNX has no hooks, so the layers' classes are wrapped for the while, as `tabulate` does."""
-    if watch is None:
+    if trace is None:
         yield
         return
     layers = [(path, layer) for path, layer in nnx.iter_modules(module) if callable(layer)]
     paths = {id(layer): tuple(map(str, path)) for path, layer in layers}
 
     def wrapped(cls: type, call: Any) -> Any:
-        def watched_call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        def traced_call(layer: Any, *args: Any, **kwargs: Any) -> Any:
             if type(layer) is not cls or id(layer) not in paths:
                 return call(layer, *args, **kwargs)
-            with watch.calling(paths[id(layer)], layer) as returned:
+            with trace.calling(paths[id(layer)], layer) as returned:
                 returned.append(call(layer, *args, **kwargs))
             return returned[0]
 
-        return watched_call
+        return traced_call
 
     with ExitStack() as stack:
         for cls, call in {type(layer): type(layer).__call__ for _, layer in layers}.items():

@@ -1,1 +1,1 @@
-"""The tuned path, for a lowered symbol and for a `torch.nn.Module`."""
+"""The engines on PyTorch: `symbol` and `nn`. Their executors share the `runners`."""

@@ -1,7 +1,9 @@
-"""One shape on one device, which moves to a faster step once it has earned one."""
+"""One shape on one device, which moves to a faster runner when its policy says so."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,186 +12,219 @@ import torch
 from ... import _cuda
 from ...errors import CallOrderError
 from ...symbol.lowering import Program
-from ..base import Capture, Executor, needs_out_grads
+from ..base import Capture, Engine, ExecutionMode, Executor, needs_out_grads
 from ..plan import Plan
 from ..replica import Replica
-from .cuda_graph import GraphedStep, graphed
-from .kernels.rewrite import share_of_kernels, with_kernels
-from .policy import RECORDED_IN_ALL, Form, Policy, Work, is_worth_replaying
-from .step import Step
-from .tape.calls import Tape
-from .tape.recording import record
-from .tape.replay import ReplayedStep
+from .cpu_graph.graph import CpuGraph, trace
+from .cpu_graph.kernels.build import is_supported
+from .cpu_graph.kernels.fusion import share_of_kernels, with_kernels
+from .cpu_graph.runner import CpuGraphRunner
+from .runners.base import Ineligible, Runner
+from .runners.cuda_graph import CudaGraphRunner, graph_bytes
+from .runners.eager import EagerRunner
+from .runners.policy import BUCKET_ACTIVATIONS, Policy, Speedups, is_worth_replaying
+from .tuning import Tuning
 
 T = TypeVar("T")
 
-AnyStep = Step | GraphedStep | ReplayedStep
+
+@dataclass
+class Phase:
+    """How an executor runs in training, or how in inference."""
+
+    policy: Policy
+    runner: Runner
+    uncaptured: EagerRunner
+    compiled: Callable[..., Any] | None = None
+    obstacles: list[str] = field(default_factory=list)
+    """Why `runner` lacks some of the speed-ups that the policy chose."""
 
 
 class TorchExecutor(Executor):
-    engine: Any
-    """An `Engine` with `Tuning`."""
+    """Whatever is kept for each phase is keyed by whether that is training."""
 
     def __init__(
-        self, engine: Any, replica: Replica, plan: Plan, grad_req: Mapping[str, str], usual: bool
+        self,
+        engine: Engine,
+        tuning: Tuning,
+        replica: Replica,
+        plan: Plan,
+        grad_req: Mapping[str, str],
+        usual: bool,
     ) -> None:
         super().__init__(engine, replica, plan, grad_req)
-        self.programs = {mode: self._program(mode) for mode in (False, True)}
-        # A resumed run may give its tapes to other buckets, so theirs must not round differently.
-        has_kernels = engine.allowance is None and engine.has_kernels(plan.activations)
-        work = Work(replica.device, plan.activations, usual, has_kernels)
-        self._policies = {
-            mode: Policy(not program.runs_on_host and engine.compile, work)
-            for mode, program in self.programs.items()
-        }
-        self._device_type, self._is_usual = replica.device.type, usual
-        self._compiled: dict[bool, Callable[..., Any]] = {}
-        self._uncaptured = {mode: self._plain_step(mode) for mode in self.programs}
-        self._steps: dict[bool, AnyStep] = dict(self._uncaptured)
-        self._latest: AnyStep | None = None
-        self._has_activations = False
+        self._tuning, self._is_usual, self._device_type = tuning, usual, replica.device.type
+        self._on_gpu = replica.device.type == "cuda"
+        self.programs = {training: self._program(training) for training in (False, True)}
+        # Buckets get no kernels, which round differently: a resumed run may capture other buckets.
+        has_kernels = engine.allowance is None and tuning.dtype is torch.float32 and is_supported()
+        has_kernels &= engine.channels_last or is_worth_replaying(plan.activations)
+        self.phases: dict[bool, Phase] = {}
+        for training, program in self.programs.items():
+            compile = not program.runs_on_host and tuning.compile
+            policy = Policy(compile, self._on_gpu, plan.activations, usual, has_kernels)
+            eager = self._eager(training, program.function)
+            self.phases[training] = Phase(policy, eager, eager)
+        self._latest: Runner | None = None
+        self._was_training: bool | None = None
+        self._in_autocast = self._has_activations = False
 
     @abstractmethod
     def _program(self, training: bool) -> Program: ...
 
     def forward(self, is_train: bool = False) -> None:
-        # Tuning for each new size of image would cost more than it gains.
+        phase = self.phases[is_train]
+        # Autotuning for each new size of image would cost more than it gains.
         with _cuda.running(self.replica.device, autotune=self._is_usual):
-            self._forward(is_train)
-
-    def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
-        with _cuda.running(self.replica.device, autotune=self._is_usual):
-            self._backward(out_grads)
-
-    @property
-    def is_graphed(self) -> bool:
-        return isinstance(self._latest, GraphedStep)
-
-    def side_graph(self, key: Hashable, make: Callable[[Capture], T]) -> T | None:
-        assert isinstance(self._latest, GraphedStep)
-        return self._latest.side_graph(key, make)
-
-    def free_activations(self) -> None:
-        self._let_go()
-        for policy in self._policies.values():
-            policy.interrupt()
-
-    def release(self) -> None:
-        super().release()
-        self._let_go()
-
-    def state_dict(self) -> Any:
-        # A faster form may round differently, so a resumed run has to take it at the same step.
-        return [policy.progress() for policy in self._policies.values()]
-
-    def load_state_dict(self, state: Any) -> None:
-        for policy, own in zip(self._policies.values(), state, strict=True):
-            policy.resume(*own)
-
-    def _forward(self, is_train: bool) -> None:
-        if torch.is_autocast_enabled(self._device_type):
-            # A captured step has the types that it was captured with.
-            step: AnyStep = self._uncaptured[is_train]
-        else:
-            if form := self._policies[is_train].count_step():
-                self._let_go()
+            self._in_autocast = torch.is_autocast_enabled(self._device_type)
+            if not self._in_autocast and (speedups := phase.policy.count_step()):
+                self._switch_to(None)
                 # Or what is made here could not be written to outside the caller's mode.
                 with torch.inference_mode(False):
-                    self._take(form, is_train)
-            step = self._steps[is_train]
-        if step is not self._latest:
-            self._let_go()
-            self._latest = step
-        self.results = step.forward()
+                    self._set_up(speedups, is_train)
+            # A graph has the types that it was captured with.
+            runner = phase.uncaptured if self._in_autocast else phase.runner
+            if runner is not self._latest:
+                self._switch_to(runner)
+                self._was_training = is_train
+            self.results = runner.forward()
         self._has_activations = is_train
 
-    def _backward(self, out_grads: Sequence[torch.Tensor] | None) -> None:
+    def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
         program = self.programs[True]
         if not out_grads and any(program.needs_out_grad):
             raise needs_out_grads(self.engine)
-        if not self._has_activations:
-            # A backward pass frees the activations as it goes, so a second has to recompute them.
-            if program.is_random:
-                raise CallOrderError(
-                    "this model may draw random numbers, so each backward() needs its own forward()"
-                )
-            self._let_go()
-            self._latest = self._steps[True]
-            self._latest.forward()
-        assert self._latest is not None
-        self._has_activations = False
-        self._latest.backward(out_grads or ())
+        if not self._has_activations and program.is_random:
+            raise CallOrderError(
+                "this model may draw random numbers, so each backward() needs its own forward()"
+            )
+        with _cuda.running(self.replica.device, autotune=self._is_usual):
+            if not self._has_activations:
+                # A backward pass frees the activations as it goes, so a second recomputes them.
+                self._switch_to(runner := self.phases[True].runner)
+                self._was_training = True
+                runner.forward()
+            assert self._latest is not None
+            self._has_activations = False
+            self._latest.backward(out_grads or ())
 
-    def _step(self, training: bool, function: Callable[..., Any]) -> Step:
-        return Step(self.programs[training], function, *self._step_arguments(training))
+    @property
+    def execution_mode(self) -> ExecutionMode:
+        training = self._was_training is None or self._was_training
+        phase = self.phases[training]
+        policy, runner = copy(phase.policy), phase.runner
+        used = Speedups(
+            compiled=phase.compiled is not None and not isinstance(runner, CpuGraphRunner),
+            captured=runner is not phase.uncaptured,
+            with_kernels=isinstance(runner, CpuGraphRunner) and runner.has_kernels,
+        )
+        if self._was_training is None:
+            used = policy.count_step() or used
+        if self._tuning.compile is False:
+            reason = "the module has compile=False"
+        elif self.programs[training].runs_on_host:
+            reason = "an operator runs Python"
+        elif self._in_autocast:
+            used = Speedups(compiled=phase.compiled is not None)
+            reason = "the step runs within the caller's torch.autocast"
+        else:
+            reason = "; ".join(filter(None, [*phase.obstacles, policy.explain(used)]))
+        name = "compiled" if used.compiled else "eager"
+        if used.captured:
+            name = "cuda_graph" if self._on_gpu else "cpu_graph"
+        return ExecutionMode(name, reason, used.compiled, used.with_kernels)
 
-    def _step_arguments(self, training: bool) -> tuple[Any, ...]:
+    @property
+    def is_graphed(self) -> bool:
+        return isinstance(self._latest, CudaGraphRunner)
+
+    def side_graph(self, key: Hashable, make: Callable[[Capture], T]) -> T | None:
+        assert isinstance(self._latest, CudaGraphRunner)
+        return self._latest.side_graph(key, make)
+
+    def free_activations(self) -> None:
+        self._switch_to(None)
+        for phase in self.phases.values():
+            phase.policy.interrupt()
+
+    def release(self) -> None:
+        super().release()
+        self._switch_to(None)
+
+    def state_dict(self) -> Any:
+        # A faster mode may round differently, so a resumed run has to enter it at the same step.
+        return [phase.policy.state_dict() for phase in self.phases.values()]
+
+    def load_state_dict(self, state: Any) -> None:
+        for phase, own in zip(self.phases.values(), state, strict=True):
+            phase.policy.load_state_dict(*own)
+
+    def _switch_to(self, runner: Runner | None) -> None:
+        if self._latest is not None:
+            self._latest.release()
+        self._latest, self._has_activations = runner, False
+
+    def _eager(self, training: bool, function: Callable[..., Any]) -> EagerRunner:
+        return EagerRunner(self.programs[training], function, *self._runner_arguments(training))
+
+    def _runner_arguments(self, training: bool) -> tuple[Any, ...]:
         return (
             {**self.arguments, **self.replica.aux},
             self.gradients if training else {},
             self.grad_req,
             self.replica.device,
-            self.engine.dtype,
+            self._tuning.dtype,
             self.replica.loss_scale if self.engine.scales_loss else None,
         )
 
-    def _plain_step(self, training: bool) -> Step:
-        return self._step(training, self.programs[training].function)
-
-    def _may_capture(self, training: bool) -> bool:
-        # On a GPU, all graphs share one budget of memory, whatever their bucket.
-        allowance = self.engine.allowance if self._device_type == "cpu" else None
-        return allowance is None or allowance.may_capture(self, training, RECORDED_IN_ALL)
-
-    def _record(self, step: Step) -> Tape | None:
-        """None for a step that a replay would get wrong."""
-        return record(step)
-
-    def _let_go(self) -> None:
-        if self._latest is not None:
-            self._latest.release()
-        self._latest, self._has_activations = None, False
-
-    def _take(self, form: Form, training: bool) -> None:
-        """Go on in the fastest form that `form` allows, and that can be set up."""
-        self._steps[training] = self._uncaptured[training]
-        attempt, captures = self.engine.attempt, form.captured and self._may_capture(training)
-        on_gpu, step = self._device_type == "cuda", None
-        # A tape that is worth replaying beats what the compiler makes.
-        if captures and not on_gpu:
-            step = attempt("recorded steps", lambda: self._replayed(training, form.with_kernels))
-        if step is None and form.compiled and self._may_compile():
+    def _set_up(self, speedups: Speedups, training: bool) -> None:
+        """Go on with as many of `speedups` as can be had."""
+        phase, graph = self.phases[training], None
+        phase.runner, phase.obstacles = phase.uncaptured, []
+        attempt = partial(self._tuning.attempt, note=phase.obstacles.append)
+        # A CPU graph that is worth replaying beats what the compiler makes.
+        if speedups.captured and not self._on_gpu:
+            graph = attempt("CPU graphs", lambda: self._cpu_graph(training, speedups, attempt))
+        if speedups.compiled and graph is None and phase.compiled is None:
             attempt("torch.compile", lambda: self._compile(training))
-        if captures and on_gpu:
-            step = attempt("CUDA graphs", lambda: self._graphed(training))
-        self._steps[training] = step or self._uncaptured[training]
+        if speedups.captured and self._on_gpu:
+            graph = attempt("CUDA graphs", lambda: self._cuda_graph(training))
+        phase.runner = graph or phase.uncaptured
 
-    def _graphed(self, training: bool) -> GraphedStep | None:
-        # A new step, whose leaves autograd has not yet seen on another stream.
-        function = self._compiled.get(training, self.programs[training].function)
-        step, plain = self._step(training, function), self._plain_step(training)
-        return graphed(step, plain, self.engine.attempt)
+    def _cpu_graph(self, training: bool, speedups: Speedups, attempt: Callable[..., Any]) -> Runner:
+        budget = self.engine.allowance
+        if budget and not budget.may_capture(self, training, BUCKET_ACTIVATIONS):
+            raise Ineligible("the graphs of other buckets have used up the memory budget")
+        self._check_capturable()
+        graph = self._trace(eager := self._eager(training, self.programs[training].function))
+        if speedups.with_kernels:
+            graph = attempt("its own CPU kernels", partial(with_kernels, graph)) or graph
+        if not is_worth_replaying(self.plan.activations, share_of_kernels(graph)):
+            raise Ineligible("the step is too large to gain from a CPU graph without the kernels")
+        return CpuGraphRunner(eager, graph)
 
-    def _replayed(self, training: bool, kernels: bool) -> ReplayedStep | None:
-        step = self._plain_step(training)
-        if (tape := self._record(step)) is None:
-            return None
-        if kernels:
-            tape = self.engine.attempt("its own CPU kernels", partial(with_kernels, tape)) or tape
-        is_worth_it = is_worth_replaying(self.plan.activations, share_of_kernels(tape))
-        return ReplayedStep(step, tape) if is_worth_it else None
-
-    def _may_compile(self) -> bool:
-        if self._device_type == "cuda" and not self.engine.may_compile_for_gpus():
-            return False
-        allowance = self.engine.allowance
-        return allowance is None or allowance.may_compile(self.engine.bucket)
+    def _cuda_graph(self, training: bool) -> Runner:
+        self._check_capturable()
+        function = self.programs[training].function
+        # New runners, whose leaves autograd has not yet seen on another stream.
+        captured = self._eager(training, self.phases[training].compiled or function)
+        with (plain := self._eager(training, function)).dry_run():
+            size = graph_bytes("a step", plain.run_once, plain.device)
+        return CudaGraphRunner(captured, size, self._tuning.attempt)
 
     def _compile(self, training: bool) -> None:
-        if training not in self._compiled:
-            key = tuple(self.plan.inputs.values()), tuple(self.grad_req)
-            has_loss = self.term is not None
-            with self.engine.compiling(training, has_loss, key, self.replica.device) as function:
-                (step := self._step(training, function)).rehearse()
-            self._uncaptured[training] = step
-            self._compiled[training] = function
+        engine, tuning, device = self.engine, self._tuning, self.replica.device
+        gpus = len({each for each in engine.devices if each.type == "cuda"}) if self._on_gpu else 0
+        tuning.check_compilable(gpus)
+        if engine.allowance and not engine.allowance.may_compile(engine.bucket):
+            raise Ineligible("only the first few buckets are compiled")
+        shapes = tuple(self.plan.inputs.values()), tuple(self.grad_req)
+        with tuning.compiling(training, self.term is not None, shapes, device, gpus) as function:
+            (runner := self._eager(training, function)).warm_up()
+        self.phases[training].uncaptured, self.phases[training].compiled = runner, function
+
+    def _check_capturable(self) -> None:
+        """Raise `Ineligible` if the model's Python may do otherwise in another step."""
+
+    def _trace(self, eager: EagerRunner) -> CpuGraph:
+        return trace(eager)

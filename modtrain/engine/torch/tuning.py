@@ -1,92 +1,115 @@
-"""What the torch engine does for any kind of model: its layout, precision and faster forms."""
+"""What the torch engines share: a model's precision, its compiled code and its failures."""
 
 import logging
+import sys
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 
 from ... import _cuda
+from ..._torch_private import inductor
 from ...errors import ModtrainWarning
-from ...symbol.outline import Shape
-from .compiling import Backend, SharedBackend, can_serve_any_gpu
-from .kernels.library import is_supported
-from .policy import is_worth_replaying
-from .tape.calls import channels_last
+from .runners.base import Ineligible
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+Compiler = Callable[[bool, bool, Backend | str], Callable[..., Any]]
 
 
-class Tuning(ABC):
-    devices: Sequence[torch.device]
+class Tuning:
+    """`compile_function(training, with_loss, backend)` compiles the model's function anew."""
 
-    def __init__(self, compile: bool | str, precision: str, *, channels_last: bool) -> None:
+    def __init__(self, compile: bool | str, precision: str, compile_function: Compiler) -> None:
         self.compile = compile
         self.dtype: torch.dtype = getattr(torch, precision)
-        self.scales_loss = self.dtype is torch.float16
-        self.channels_last = channels_last
-        self._failed: set[str] = set()
-        self.compiled = lru_cache(maxsize=64)(self._compiled)
+        self.failures: dict[str, str] = {}
+        """Why each speed-up that has been given up failed."""
+        self.compiled = lru_cache(maxsize=64)(lambda key, *how: compile_function(*how))
         self._backends = lru_cache(maxsize=16)(lambda *key: SharedBackend())
 
-    @abstractmethod
-    def compile_function(
-        self, training: bool, with_loss: bool, backend: Backend | str
-    ) -> Callable[..., Any]:
-        """A new compiled form of the model's function."""
+    def attempt(
+        self, speedup: str, build: Callable[[], Any], note: Callable[[str], Any] = lambda _: None
+    ) -> Any:
+        """What `build` returns; or None, and `note` is told why. A failure is final, and warns."""
+        if speedup not in self.failures:
+            try:
+                return build()
+            except Ineligible as error:
+                note(str(error))
+                return None
+            except Exception as error:
+                cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+                message = f"running without {speedup}, which failed to set up: {cause}"
+                self.failures[speedup] = message
+                warnings.warn(message, ModtrainWarning, stacklevel=2)
+        note(self.failures[speedup])
+        return None
 
-    def may_compile_for_gpus(self) -> bool:
+    def check_compilable(self, gpus: int) -> None:
         """Unasked, a step is not compiled for one GPU after another."""
-        if self.compile is True or self._gpus() == 1 or can_serve_any_gpu():
-            return True
-        logging.getLogger("modtrain").info(
-            "a step runs without torch.compile, which before torch 2.14 would run for each of the "
-            "%d GPUs in turn. Pass compile=True for that, or start a worker for each GPU.",
-            self._gpus(),
-        )
-        return False
+        if gpus > 1 and self.compile is not True and not can_serve_any_gpu():
+            reason = f"torch.compile before 2.14 would run for each of the {gpus} GPUs in turn"
+            advice = "Pass compile=True for that, or start a worker for each GPU."
+            logging.getLogger("modtrain").info("a step is not compiled: %s. %s", reason, advice)
+            raise Ineligible(reason)
 
     @contextmanager
     def compiling(
-        self, training: bool, with_loss: bool, shapes: Hashable, device: torch.device
+        self, training: bool, with_loss: bool, shapes: Hashable, device: torch.device, gpus: int
     ) -> Iterator[Callable[..., Any]]:
         """The compiled function for these `shapes` on `device`. Call it first within `with`."""
-        if device.type == "cuda" and self._gpus() > 1 and can_serve_any_gpu():
+        if gpus > 1 and can_serve_any_gpu():
             backend = self._backends(training, with_loss, shapes, _cuda.describe(device).name)
             with backend.sharing():
-                yield self.compiled(training, with_loss, backend, (device, shapes))
+                yield self.compiled((device, shapes), training, with_loss, backend)
         else:
-            yield self.compiled(training, with_loss, "inductor", (device, shapes))
+            yield self.compiled((device, shapes), training, with_loss, "inductor")
 
-    def has_kernels(self, activations: int) -> bool:
-        """Whether modtrain's own CPU kernels may serve a step. A large one has to convolve."""
-        may_gain = self.channels_last or is_worth_replaying(activations)
-        return may_gain and self.dtype is torch.float32 and is_supported()
 
-    def strides(self, shape: Shape) -> Shape:
-        if self.channels_last and len(shape) == 4:
-            return channels_last(shape)
-        return torch.empty(shape, device="meta").stride()
+def can_serve_any_gpu() -> bool:
+    """Whether this PyTorch can compile without a GPU's index."""
+    config = sys.modules.get("torch.compiler.config")
+    return hasattr(config, "compile_on_one_rank") and inductor() is not None
 
-    def attempt(self, speed_up: str, build: Callable[[], Any]) -> Any:
-        """What `build` returns, or None if it fails. That is said once, and not tried again."""
-        if speed_up in self._failed:
-            return None
-        try:
-            return build()
-        except Exception as error:
-            self._failed.add(speed_up)
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            message = f"running without {speed_up}, which failed to set up: {reason}"
-            warnings.warn(message, ModtrainWarning, stacklevel=2)
-            return None
 
-    def _compiled(
-        self, training: bool, with_loss: bool, backend: Backend | str, key: Hashable
-    ) -> Callable[..., Any]:
-        return self.compile_function(training, with_loss, backend)
+class SharedBackend:
+    """A backend for `torch.compile` that compiles alike graphs once.
 
-    def _gpus(self) -> int:
-        return len({device for device in self.devices if device.type == "cuda"})
+    Inductor takes minutes over a large model, and from torch 2.14 on its code can serve any GPU.
+    Dynamo still traces for each, as its guards name one, but that is the short part.
+    """
+
+    def __init__(self) -> None:
+        self._inductor: Any = inductor()
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._is_sharing = False
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        """What is compiled within `with` serves all GPUs. A later recompilation serves its own."""
+        with torch.compiler.config.patch(compile_on_one_rank=True):  # type: ignore[attr-defined]
+            self._is_sharing = True
+            try:
+                yield
+            finally:
+                self._is_sharing = False
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        # What a graph holds itself, such as a constant, lies on one GPU and is not in its code.
+        holds_values = any(node.op in ("get_attr", "call_module") for node in graph.graph.nodes)
+        if not self._is_sharing or holds_values or not all(map(torch.is_tensor, inputs)):
+            return self._inductor(graph, list(inputs))
+        modes = torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
+        key = graph.code, modes, *map(_signature, inputs)
+        if key not in self._compiled:
+            self._compiled[key] = self._inductor(graph, list(inputs))
+        return self._compiled[key]
+
+
+def _signature(tensor: Tensor) -> Hashable:
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tensor.device.type, tensor.dtype, tensor.requires_grad, layout

@@ -31,6 +31,7 @@ from tests.engine.jax.networks import (
     values,
 )
 from tests.models import SGD, as_list, batch, cpus, samples
+from tests.modes import modes
 from tests.runs import Killed, dies_at
 
 pytestmark = pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning")
@@ -62,9 +63,9 @@ def test_twenty_steps_give_a_hand_written_loops_weights(make, batch_norm, split)
 def test_each_context_is_a_jax_device_that_reads_the_replicas_own_memory():
     module = fit(linen_model(), BATCHES[:1], devices=2)
     for device, executor in zip(jax.devices(), module._exec_group.execs, strict=False):
-        lent = executor._loans.params()
-        assert lent.device == device
-        assert lent.unsafe_buffer_pointer() == executor.replica.params.flat.data_ptr()
+        view = executor._views.params()
+        assert view.device == device
+        assert view.unsafe_buffer_pointer() == executor.replica.params.flat.data_ptr()
 
 
 def test_torch_keeps_to_one_thread_within_a_step_alone():
@@ -233,7 +234,7 @@ def test_shapes_may_change_and_old_executables_are_freed():
         module.forward(batch(data := samples(2, (size, 2))[0]))
         expected = data @ np.asarray(dense["kernel"])
         np.testing.assert_allclose(module.get_outputs()[0].asnumpy(), expected, atol=1e-6)
-        passes.append(weakref.ref(module._exec_group.execs[0]._passes))
+        passes.append(weakref.ref(module._exec_group.execs[0]._functions))
     gc.collect()
     assert sum(each() is not None for each in passes) == SHAPES_PER_DEVICE
 
@@ -266,3 +267,10 @@ def test_a_bad_batch_is_named_and_changes_nothing():
         trained.forward_backward(samples(8, (7, 7, 2)))
     trained.fit(BATCHES[1:2], num_epoch=1)
     assert_same(trained, by_hand(Convnet(batch_norm=True).bind(first_variables(True)), BATCHES[:2]))
+
+
+@pytest.mark.parametrize(
+    ("compile", "mode"), [("auto", ("jit", "")), (False, ("eager", "the module has compile=False"))]
+)
+def test_the_execution_mode_is_jit_unless_that_is_turned_off(compile, mode):
+    assert modes(fit(linen_model(), BATCHES[:1], module={"compile": compile}))[0][:2] == mode

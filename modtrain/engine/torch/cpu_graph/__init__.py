@@ -1,0 +1,1 @@
+"""A step on the CPU, traced once and replayed: what a CUDA graph is to a GPU."""

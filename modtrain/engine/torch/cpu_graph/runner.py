@@ -1,0 +1,215 @@
+"""Replaying a CPU graph, and planning its memory.
+
+Autograd, views and allocation cost a small model as much as its arithmetic does. A replay calls
+kernels on fixed buffers and nothing else, with gradients written where they belong.
+"""
+
+import ctypes
+import mmap
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ...._torch_private import schema, unwrapped
+from ..runners.base import Tensors
+from ..runners.eager import EagerRunner
+from .graph import CpuGraph, Kernel, MemoryBlock, OpCall, View, blocks, mapped, views
+
+Named = tuple[str, Callable[[], Any]]
+
+# What a function that is given its result's tensor need not be told.
+_TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
+
+# Beside the element-wise ones, these are known to write only their result into a given tensor.
+# Others, such as the losses, first resize it to use as scratch space.
+_WITH_GRADIENTS = (
+    *("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d"),
+    *("hardtanh", "leaky_relu", "elu", "gelu", "silu", "hardswish", "threshold"),
+)
+_WRITE_IN_PLACE = frozenset(
+    {"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "arange", "index_select", "gather"}
+    | {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
+    | {name + part for name in _WITH_GRADIENTS for part in ("", "_backward")}
+)
+
+
+_CACHE_LINE = 64
+
+# In bytes. A smaller arena is not worth the page faults that it would take to fill it again.
+_WORTH_RELEASING = 64 << 20
+
+
+class CpuGraphRunner:
+    """Does what `eager` did when it was traced into `graph`."""
+
+    def __init__(self, eager: EagerRunner, graph: CpuGraph) -> None:
+        self._arena = Arena(graph, eager.written)
+        self._is_resident = False
+        self.has_kernels = any(isinstance(c.op, Kernel) for c in graph.forward + graph.backward)
+        self._outputs, self._out_grads = _tensors((graph.outputs, graph.out_grads))
+        commits = eager.commits(*_tensors((graph.grads, graph.statistics)))
+        self.forward_calls = [_named(call) for call in graph.forward]
+        self.backward_calls = [_named(call) for call in graph.backward]
+        self.backward_calls += [("commit", commit) for commit in commits]
+
+    def forward(self) -> list[torch.Tensor]:
+        self._is_resident = True
+        for _, call in self.forward_calls:
+            call()
+        return self._outputs
+
+    def backward(self, out_grads: Tensors) -> None:
+        for buffer, grad in zip(self._out_grads, out_grads, strict=False):
+            buffer.copy_(grad)
+        for _, call in self.backward_calls:
+            call()
+
+    def release(self) -> None:
+        if self._is_resident:
+            self._is_resident = False
+            self._arena.release()
+
+
+def _tensors(tree: Any) -> Any:
+    return mapped(View, View.tensor, tree)
+
+
+def _named(call: OpCall) -> Named:
+    op = call.op
+    args, kwargs, results = _tensors((call.args, call.kwargs, call.results))
+    if isinstance(op, Kernel):
+        return op.name, op.bind([*kwargs.values(), *results])
+    if call.operands >= blocks(call.results):
+        return str(op), partial(unwrapped(op), *args, **kwargs)
+    if str(op) in ("aten.clone.default", "aten._to_copy.default"):
+        return str(op), partial(results[0].copy_, args[0])
+    if variant := _out_variant(op):
+        formals = schema(variant).arguments
+        outs = dict(zip((each.name for each in formals if each.is_out), results, strict=True))
+        kept = {each.name: kwargs[each.name] for each in formals if each.name in kwargs}
+        return str(op), partial(unwrapped(variant), *args, **kept, **outs)
+    return str(op), partial(_call_and_copy, partial(unwrapped(op), *args, **kwargs), results)
+
+
+def _call_and_copy(function: Callable[[], Any], results: Sequence[torch.Tensor | None]) -> None:
+    fresh = function()
+    fresh = fresh if isinstance(fresh, (list, tuple)) else [fresh]
+    for result, values in zip(results, fresh, strict=True):
+        if result is not None:
+            result.copy_(values)
+
+
+@cache
+def _out_variant(op: Any) -> Any:
+    """The overload of `op` that writes its results into given tensors, if that is safe to use."""
+
+    def operands(overload: Any) -> list[str]:
+        arguments = (each for each in schema(overload).arguments if not each.is_out)
+        return [str(each.type) for each in arguments if each.name not in _TAKEN_FROM_OUT]
+
+    if torch.Tag.pointwise not in op.tags and op.overloadpacket.__name__ not in _WRITE_IN_PLACE:
+        return None
+    for name in op.overloadpacket.overloads():
+        variant = getattr(op.overloadpacket, name)
+        outs = [str(each.type) for each in schema(variant).arguments if each.is_out]
+        if outs == ["Tensor"] * len(schema(op).returns) and operands(variant) == operands(op):
+            return variant
+    return None
+
+
+class Arena:
+    """A fixed place for all that `graph` computes. Blocks that are never live together share one.
+
+    Each gradient goes straight to its target, where it can.
+    """
+
+    def __init__(self, graph: CpuGraph, targets: Sequence[torch.Tensor | None]) -> None:
+        _place_gradients(graph, targets)
+        for block in graph.kept:
+            if block.storage is None:
+                block.storage = torch.UntypedStorage(block.size)
+        starts = _pack([*graph.forward, *graph.backward])
+        self.size = max((start + block.size for block, start in starts.items()), default=0)
+        self._memory = mmap.mmap(-1, self.size or 1, access=mmap.ACCESS_COPY)
+        self._advise("MADV_HUGEPAGE")
+        if self.size >= _WORTH_RELEASING:
+            _trim_heap()
+        for block, start in starts.items():
+            # A storage that ends with the block, so that torch refuses to write past it.
+            own = torch.frombuffer(self._memory, dtype=torch.uint8, count=block.size, offset=start)
+            block.storage = own.untyped_storage()
+
+    def release(self) -> None:
+        """Give a large arena's pages back to the system. Its addresses stay valid."""
+        if self.size >= _WORTH_RELEASING:
+            self._advise("MADV_DONTNEED")
+
+    def _advise(self, advice: str) -> None:
+        with suppress(AttributeError, OSError):
+            self._memory.madvise(getattr(mmap, advice))
+
+
+def _trim_heap() -> None:
+    """The C library holds on to what the eager steps freed, for more of them that won't come."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _place_gradients(graph: CpuGraph, targets: Sequence[torch.Tensor | None]) -> None:
+    readers = Counter(view.block for view in views(graph.grads))
+    of_forward = blocks(graph.outputs).union(*(call.touched for call in graph.forward))
+    for grad, target in zip(graph.grads, targets, strict=True):
+        if grad is None or target is None:
+            continue
+        block = grad.block
+        if block.storage is not None or readers[block] > 1 or block in of_forward:
+            continue
+        fills_it = (block.size, grad.dtype) == (target.nbytes, target.dtype)
+        if fills_it and grad.has_strides(target.stride()):
+            block.storage = target.untyped_storage()
+            block.start = int(target.storage_offset()) * target.itemsize
+
+
+def _pack(calls: Sequence[OpCall]) -> dict[MemoryBlock, int]:
+    """For each block without a place, the lowest start that is free for as long as it is used."""
+    last_use = {block: index for index, call in enumerate(calls) for block in call.touched}
+    starts: dict[MemoryBlock, int] = {}
+    taken: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
+    for index, call in enumerate(calls):
+        taken = [span for span in taken if span[2] >= index]
+        for number, result in enumerate(call.results):
+            if result is None or (block := result.block).storage is not None or block in starts:
+                continue
+            size = -(-block.size // _CACHE_LINE) * _CACHE_LINE
+            # Writing over what was just read spares the cache a third of its traffic.
+            if (spent := _overwritten(call, number)) in starts and last_use[spent] == index:
+                start = starts[spent]
+            else:
+                start = _lowest_gap(taken, size)
+            starts[block] = start
+            insort(taken, (start, start + size, last_use[block]))
+    return starts
+
+
+def _lowest_gap(taken: Sequence[tuple[int, int, int]], size: int) -> int:
+    start = 0
+    for other_start, other_end, _ in taken:
+        if start + size <= other_start:
+            break
+        start = other_end
+    return start
+
+
+def _overwritten(call: OpCall, number: int) -> Any:
+    """The block that result `number` may replace, if `call` uses it in no other way."""
+    if not isinstance(call.op, Kernel) or number not in call.op.overwrites:
+        return None
+    operand, result = call.kwargs[call.op.overwrites[number]], call.results[number]
+    uses = sum(view.block is operand.block for view in views((call.kwargs, call.results)))
+    fits = result and (operand.offset, operand.block.size) == (result.offset, result.block.size)
+    return operand.block if fits and uses == 1 else None

@@ -1,0 +1,131 @@
+"""A step run operator by operator, under autograd. The other runners capture this one."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from .... import _cuda
+from ...._torch_private import autograd_grad, foreach
+from ....symbol.lowering import Program
+from .base import Tensors
+
+Gradients = Sequence[torch.Tensor | None]
+
+_NOTHING = ((), (), (), ())
+
+
+class EagerRunner:
+    """Runs `function`, which is `program`'s own or that compiled, on `variables`.
+
+    `backward` puts each gradient into its tensor in `gradients`, as `grad_req` says. A
+    `loss_scale` applies only on the way, so they come out at their true size, or not finite.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        function: Callable[..., Any],
+        variables: Mapping[str, torch.Tensor],
+        gradients: Mapping[str, torch.Tensor],
+        grad_req: Mapping[str, str],
+        device: torch.device,
+        dtype: torch.dtype,
+        loss_scale: torch.Tensor | None = None,
+    ) -> None:
+        self.program = program
+        self.device = device
+        self._function = function
+        self._dtype = dtype
+        self._loss_scale = loss_scale
+        # `.data` shares the memory but not the version counter. As in MXNet, a script may then
+        # change weights between forward and backward.
+        aliases = {name: variables[name].data for name in program.inputs}
+        self._arguments = tuple(aliases.values())
+        self._leaves = tuple(aliases[name].requires_grad_() for name in gradients)
+        self._targets = list(gradients.values())
+        self.written = [t if grad_req[name] == "write" else None for name, t in gradients.items()]
+        """For each gradient, its tensor if that is overwritten, or None if it is added to."""
+        self._running = [variables[name] for name, _ in program.running]
+        self._rates = program.rates(gradients)
+        self.trains = bool(self._leaves or self._running)
+        self._pending: tuple[Tensors, Tensors, Tensors, Tensors] = _NOTHING
+
+    def forward(self) -> list[torch.Tensor]:
+        self.release()
+        with torch.set_grad_enabled(bool(self._leaves)):
+            if self._dtype is torch.float32:
+                self._pending = self._function(*self._arguments)
+            else:
+                # A cached cast would outlive the weights' next update, and break a CUDA graph.
+                with torch.autocast(self.device.type, self._dtype, cache_enabled=False):
+                    self._pending = self._function(*self._arguments)
+        return [output.detach().float() for output in self._pending[0]]
+
+    def backward(self, out_grads: Tensors) -> None:
+        for commit in self.commits(*self.differentiate(out_grads)):
+            commit()
+
+    def release(self) -> None:
+        self._pending = _NOTHING
+
+    def warm_up(self) -> None:
+        """A dry run, so that whatever is set up on first use is, or fails now."""
+        with self.dry_run():
+            self.run_once()
+
+    def run_once(self) -> None:
+        """Both passes, without storing the gradients."""
+        self.differentiate(self.out_grad_buffers(self.forward()))
+
+    def dry_run(self) -> AbstractContextManager[Any]:
+        """Takes back whatever `forward` and `differentiate` change within `with`."""
+        return _cuda.fork_generators(self.device)
+
+    def out_grad_buffers(self, outputs: Tensors) -> list[torch.Tensor]:
+        """Zeros in the shape of each output, or none at all if every output is a loss."""
+        wanted = any(self.program.needs_out_grad)
+        return [torch.zeros_like(output) for output in outputs if wanted]
+
+    def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:
+        """The gradients and the batch statistics of the last `forward`."""
+        outputs, losses, loss_grads, statistics = self._pending
+        self.release()
+        seeds = list(zip(losses, loss_grads, strict=True))
+        heads = zip(outputs, out_grads, self.program.needs_out_grad, strict=False)
+        seeds += [(output, grad) for output, grad, needed in heads if needed]
+        if (scale := self._loss_scale) is not None:
+            seeds = [(root, grad * scale) for root, grad in seeds]
+        seeds = [(root, grad.to(root.dtype)) for root, grad in seeds if root.requires_grad]
+        if not seeds:
+            return [None] * len(self._leaves), statistics
+        roots, root_grads = zip(*seeds, strict=True)
+        grads = autograd_grad(roots, root_grads, self._leaves)
+        if scale is not None:
+            return [None if grad is None else grad / scale for grad in grads], statistics
+        return grads, statistics
+
+    def commits(self, grads: Gradients, statistics: Tensors) -> Iterator[Callable[[], Any]]:
+        """The calls that put what `differentiate` gave in place, where it is not there already."""
+        targets, sources = [], []
+        for target, written, grad in zip(self._targets, self.written, grads, strict=True):
+            if written is None:
+                if grad is not None:
+                    yield partial(target.add_, grad)
+            elif grad is None:
+                yield target.zero_
+            elif grad.data_ptr() != target.data_ptr():
+                targets.append(target)
+                sources.append(grad)
+        if targets:
+            yield partial(foreach, "copy_", targets, sources)
+
+        if len(set(map(id, self._running))) < len(self._running):
+            # Layers that share a state move it one after the other, last layer first.
+            moves = list(zip(self._running, statistics, self._rates, strict=True))
+            for state, statistic, rate in reversed(moves):
+                yield partial(state.lerp_, statistic, rate)
+        elif statistics:
+            yield partial(foreach, "lerp_", self._running, list(statistics), self._rates)

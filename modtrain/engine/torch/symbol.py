@@ -1,0 +1,50 @@
+"""A symbol, lowered to PyTorch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ...symbol import Symbol, load_json
+from ...symbol.lowering import Program, lower
+from ..base import Executor
+from ..plan import Plan
+from ..replica import Replica
+from ..symbolic import SymbolEngine
+from .executor import TorchExecutor
+from .tuning import Backend, Tuning
+
+
+class TorchEngine(SymbolEngine):
+    name = "torch"
+
+    def __init__(self, model: Any, compile: bool | str, precision: str) -> None:
+        ours = model if isinstance(model, Symbol) else load_json(model.tojson())
+        super().__init__(model, ours)
+        self.channels_last = any(node.op == "Convolution" for node in self.outline.nodes)
+        self.tuning = Tuning(compile, precision, self.compile_function)
+        self.scales_loss = precision == "float16"
+        self.programs = {mode: lower(self.symbol, training=mode) for mode in (False, True)}
+
+    def bind(
+        self, replica: Replica, plan: Plan, grad_req: Mapping[str, str], *, usual: bool
+    ) -> Executor:
+        return SymbolExecutor(self, self.tuning, replica, plan, grad_req, usual)
+
+    def join(self, first: Any, bucket: str) -> None:
+        super().join(first, bucket)
+        self.tuning.failures = first.tuning.failures
+
+    def compile_function(
+        self, training: bool, with_loss: bool, backend: Backend | str
+    ) -> Callable[..., Any]:
+        # Lowered anew, as torch.compile allows one code object only a few specialisations.
+        function = lower(self.symbol, training=training).function
+        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+
+
+class SymbolExecutor(TorchExecutor):
+    engine: TorchEngine
+
+    def _program(self, training: bool) -> Program:
+        return self.engine.programs[training]

@@ -1,1 +1,0 @@
-"""A step on the CPU, recorded once and replayed: what a CUDA graph is to a GPU."""

@@ -1,0 +1,57 @@
+"""Functions of tensors, run from a CPU graph and by autograd in float64."""
+
+import torch
+
+from modtrain.engine.torch.cpu_graph.graph import trace
+from modtrain.engine.torch.cpu_graph.kernels.fusion import with_kernels
+from modtrain.engine.torch.cpu_graph.runner import CpuGraphRunner
+from modtrain.engine.torch.runners.eager import EagerRunner
+from modtrain.symbol.lowering import Program
+
+
+def channels_last(*shape):
+    return torch.randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+class Replayed:
+    """`function`, traced on ones. It returns a tuple, which is differentiated by `varied`."""
+
+    def __init__(self, function, varied, fixed=()):
+        self.function, self.varied, self.fixed = function, varied, fixed
+        self.held = [torch.ones_like(tensor) for tensor in (*varied, *fixed)]
+        self.grads = [torch.full_like(tensor, torch.nan) for tensor in varied]
+        names = [str(index) for index in range(len(self.held))]
+        wants = (True,) * len(function(*self.held))
+        program = Program(tuple(names), lambda *x: (function(*x), (), (), ()), (), wants, 0, 0)
+        step = EagerRunner(
+            program,
+            program.function,
+            dict(zip(names, self.held, strict=True)),
+            dict(zip(names, self.grads, strict=False)),
+            dict.fromkeys(names, "write"),
+            torch.device("cpu"),
+            torch.float32,
+        )
+        self.graph = with_kernels(trace(step))
+        self.step = CpuGraphRunner(step, self.graph)
+        self.names = [name for name, _ in self.step.forward_calls + self.step.backward_calls]
+
+    def check(self, tolerance=1e-5):
+        """Outputs, gradients and what is written to `fixed`, relative to each array's largest."""
+        exact = [tensor.double() for tensor in (*self.varied, *self.fixed)]
+        leaves = [tensor.requires_grad_() for tensor in exact[: len(self.varied)]]
+        outputs = self.function(*exact)
+        seeds = [torch.randn(output.shape) for output in outputs]
+        grads = torch.autograd.grad(outputs, leaves, [seed.double() for seed in seeds])
+        expected = [*outputs, *grads, *exact]
+        # Twice, as a replay must not build on what the one before it left.
+        for _ in range(2):
+            torch._foreach_copy_(self.held, [*self.varied, *self.fixed])
+            outputs = self.step.forward()
+            self.step.backward(seeds)
+            for ours, theirs in zip([*outputs, *self.grads, *self.held], expected, strict=True):
+                bound = tolerance * float(theirs.detach().nan_to_num().abs().max())
+                torch.testing.assert_close(
+                    ours.double(), theirs, rtol=0, atol=bound, equal_nan=True
+                )
+        return self

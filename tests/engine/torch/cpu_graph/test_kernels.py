@@ -1,0 +1,425 @@
+"""modtrain's CPU kernels equal PyTorch in float64, and a run through them equals the plain one."""
+
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import modtrain as mx
+from modtrain.callback import Callback, Checkpoint
+from modtrain.engine.torch.cpu_graph.kernels import build, convolution
+from modtrain.engine.torch.runners import policy
+from modtrain.errors import ModtrainWarning
+from tests.engine.torch.cpu_graph.replaying import Replayed, channels_last
+from tests.models import assert_same_weights, batch, cpus, ready, samples, train
+from tests.modes import modes
+
+pytestmark = [
+    pytest.mark.once,
+    pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning"),
+    pytest.mark.skipif(
+        not (build.is_supported() and shutil.which("g++")), reason="needs Linux, AVX2 and g++"
+    ),
+]
+
+
+@pytest.fixture(params=[("own", 1), ("own", 3), ("wide", 2)], ids=str)
+def machine(request, monkeypatch):
+    """A number of threads, and this CPU's vectors or those of AVX-512, each as two of AVX2."""
+    vectors, threads = request.param
+    if vectors == "wide":
+        monkeypatch.setattr(build, "_target", lambda: "-DLANES=16 -mavx2 -mfma")
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    yield
+    torch.set_num_threads(before)
+
+
+def convolved(images, channels, size, filters, window, bias=True, make=channels_last, **options):
+    tensors = [make(images, channels, *size), make(filters, channels, *window)]
+    tensors += [torch.randn(filters)] * bias
+    return Replayed(lambda *x: (F.conv2d(*x, **options),), tensors).check()
+
+
+def methods(found):
+    """The sources of the forward pass and of the two gradients."""
+    parts = [name.partition("::") for name in found.names]
+    return [source for source, _, name in parts if name.endswith(("forward", "_gradient"))]
+
+
+def test_the_direct_convolution_on_any_geometry(machine, monkeypatch):
+    monkeypatch.setattr(convolution, "choose", lambda *_: "direct")
+    draw = random.Random(0).randint
+    for _ in range(40):
+        monkeypatch.setattr(convolution, "_BAND", 4 ** draw(2, 8))
+        window = (draw(1, 5), draw(1, 5))
+        options = {"stride": (draw(1, 3), draw(1, 3)), "padding": (draw(0, 3), draw(0, 3))}
+        size = [side + draw(0, 12) for side in window]
+        found = convolved(draw(1, 4), draw(1, 20), size, draw(1, 70), window, draw(0, 1), **options)
+        assert methods(found) == ["direct"] * 3
+
+
+@pytest.mark.parametrize("method", ["winograd_2x2", "winograd_4x4"])
+def test_winograds_convolution_on_any_geometry(method, machine, monkeypatch):
+    monkeypatch.setattr(convolution, "choose", lambda *_: method)
+    draw = random.Random(0).randint
+    for _ in range(12):
+        size, padding = (draw(3, 20), draw(3, 20)), (draw(0, 3), draw(0, 3))
+        channels, filters = 16 * draw(1, 5), 16 * draw(1, 5)
+        found = convolved(draw(1, 5), channels, size, filters, (3, 3), draw(0, 1), padding=padding)
+        assert methods(found) == [method] * 3
+
+
+def test_an_output_whose_window_holds_only_zeros_is_exactly_zero(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    data = channels_last(8, 16, 16, 16) * (torch.rand(8, 1, 16, 16) < 0.05)
+    found = Replayed(lambda *x: (F.conv2d(*x),), [data, weight := channels_last(16, 16, 3, 3)])
+    assert methods(found.check())[0] == "winograd_2x2"
+    assert torch.equal(found.step.forward()[0] == 0, F.conv2d(data, weight) == 0)
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "window", "options", "expected"),
+    [
+        (16, 32, 3, {}, ["winograd_2x2", "winograd_4x4", "winograd_4x4"]),
+        (16, 32, 3, {"make": torch.randn}, ["winograd_2x2", "winograd_4x4", "winograd_4x4"]),
+        (16, 144, 3, {}, ["winograd_2x2"] * 3),
+        (16, 32, 3, {"stride": 2}, ["direct"] * 3),
+        (16, 24, 3, {}, ["direct"] * 3),
+        (1, 1, 5, {"make": torch.randn}, ["direct"] * 3),
+        (16, 32, 3, {"dilation": 2}, []),
+        (128, 64, 5, {}, []),
+    ],
+)
+def test_each_convolution_gets_its_method(
+    channels, filters, window, options, expected, monkeypatch
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    found = convolved(8, channels, (12, 12), filters, (window, window), **options)
+    assert methods(found) == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "data", "weight"),
+    [
+        (F.conv_transpose2d, (4, 16, 9, 9), (16, 16, 3, 3)),
+        (lambda x, w: F.conv2d(x, w, groups=2), (4, 32, 9, 9), (16, 16, 3, 3)),
+        (F.conv1d, (4, 16, 30), (16, 16, 3)),
+        (F.conv3d, (2, 4, 6, 6, 6), (4, 4, 3, 3, 3)),
+    ],
+)
+def test_other_convolutions_stay_with_torch(function, data, weight):
+    found = Replayed(lambda *x: (function(*x),), [channels_last(*data), channels_last(*weight)])
+    assert "aten.convolution.default" in found.check().names
+
+
+def test_dense_layers_of_any_size(machine):
+    def function(x, first, bias, second):
+        return (F.linear(F.linear(x, first, bias).relu(), second),)
+
+    draw = random.Random(0).randint
+    for _ in range(20):
+        rows, inputs, hidden, outputs = draw(8, 300), draw(1, 150), draw(8, 100), draw(8, 40)
+        shapes = [(rows, inputs), (hidden, inputs), (hidden,), (outputs, hidden)]
+        found = Replayed(function, [torch.randn(shape) for shape in shapes]).check()
+        assert sorted(found.names) == ["dense::product"] * 6 + ["dense::sum_of_rows"]
+
+
+AROUND_A_PRODUCT = {
+    "also returned": lambda x, w: ((y := x @ w), y.relu()),
+    "in place": lambda x, w: ((x @ w).relu_() @ w,),
+    "part": lambda x, w: ((x @ w)[1:].relu(),),
+    "transposed": lambda x, w: ((x.T @ w.T).T.relu() @ w,),
+    "strided": lambda x, w: (x[:, ::2] @ w[::2, 1::3],),
+    "expanded": lambda x, w: (x[:1].expand(20, -1) @ w[:, :1].expand(-1, 20),),
+    "scaled": lambda x, w: (torch.addmm(w[0], x, w, beta=2, alpha=3),),
+    "whole bias": lambda x, w: (torch.addmm(w, x, w),),
+    "strided bias": lambda x, w: (torch.addmm(w[:, 0], x, w),),
+    "another threshold": lambda x, w: (F.threshold(x, 0.5, 0) @ w,),
+    "sums": lambda x, w: (x.sum(0), w.T.sum(0), x.sum(1), x[::2].sum(0, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", AROUND_A_PRODUCT)
+def test_a_product_takes_in_only_what_it_may(name):
+    Replayed(AROUND_A_PRODUCT[name], [torch.randn(20, 20), torch.randn(20, 20)]).check()
+
+
+def also_returned(norm, x, other):
+    return (y := norm(x)), y.relu()
+
+
+def read_again(norm, x, other):
+    return ((y := norm(x)) + other).relu() * y, other
+
+
+def sum_changed_meanwhile(norm, x, other):
+    y, term = norm(x), other * 1
+    return y + term.mul_(3), term
+
+
+def data_changed_meanwhile(norm, x, other):
+    y = norm(data := x.detach() * 1)
+    data.zero_()
+    return (y.detach().relu() * x + norm(other),)
+
+
+# Each with the calls of ATen's that are left over the whole array, in the forward pass.
+AROUND_BATCH_NORM = {
+    "alone": (lambda norm, x, other: (norm(x), other), []),
+    "relu": (lambda norm, x, other: (norm(x).relu(), other), []),
+    "sum": (lambda norm, x, other: (other + norm(x),), []),
+    "block": (lambda norm, x, other: ((norm(x) + other).relu(),), []),
+    "in place": (lambda norm, x, other: (norm(x).add_(other).relu_(),), []),
+    "into the other": (lambda norm, x, other: ((other * 2).add_(norm(x)).relu_(),), ["mul"]),
+    "two branches": (lambda norm, x, other: ((norm(x) + norm(other)).relu(),), []),
+    "two blocks": (
+        lambda norm, x, other: ((norm(y := (norm(x) + other).relu()) + y).relu(),),
+        [],
+    ),
+    "sum after relu": (lambda norm, x, other: (norm(x).relu() + other,), ["add"]),
+    "two sums": (lambda norm, x, other: (norm(x) + other + x,), ["add"]),
+    "scaled sum": (lambda norm, x, other: (norm(x).add(other, alpha=2),), ["add"]),
+    "broadcast sum": (lambda norm, x, other: (norm(x) + other[:1],), ["add"]),
+    "twice itself": (lambda norm, x, other: ((y := norm(x)) + y, other), ["add"]),
+    "part": (lambda norm, x, other: (norm(x)[1:].relu(), other), ["relu"]),
+    "threshold": (lambda norm, x, other: (F.threshold(norm(x), 0.5, 0), other), ["threshold"]),
+    "also returned": (lambda *given: (*also_returned(*given), given[2]), ["relu"]),
+    "read again": (read_again, ["add", "relu", "mul"]),
+    "sum changed meanwhile": (sum_changed_meanwhile, ["mul", "mul_"]),
+    "data changed meanwhile": (data_changed_meanwhile, ["mul", "zero_", "relu", "mul"]),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", AROUND_BATCH_NORM)
+def test_batch_norm_takes_in_what_it_may_and_no_more(name, training):
+    model, left = AROUND_BATCH_NORM[name]
+
+    def function(x, other, gamma, beta, mean, var):
+        return model(lambda y: F.batch_norm(y, mean, var, gamma, beta, training), x, other)
+
+    varied = [channels_last(4, 5, 3, 6), channels_last(4, 5, 3, 6), *torch.randn(2, 5)]
+    found = Replayed(function, varied, [torch.randn(5), torch.rand(5) + 0.5]).check()
+    whole = [call for call in found.graph.forward if call.results[0].size > 5]
+    others = [call.op for call in whole if not isinstance(call.op, build.CppKernel)]
+    assert [op.overloadpacket.__name__ for op in others] == left
+
+
+def test_the_gradient_of_a_residual_block_is_one_call_for_each_batch_norm():
+    def function(x, other):
+        model = AROUND_BATCH_NORM["two blocks"][0]
+        return model(lambda y: F.batch_norm(y, None, None, training=True), x, other)
+
+    found = Replayed(function, [channels_last(4, 5, 3, 6), channels_last(4, 5, 3, 6)]).check()
+    names = [name for name, _ in found.step.backward_calls]
+    assert names.count("batch_norm::gradients") == 2
+    assert not any("add" in name or "threshold" in name for name in names)
+
+
+@pytest.mark.parametrize(
+    "shape", [(7, 3), (64, 200), (5, 1, 77), (33, 16, 21, 10), (2, 3, 4, 5, 6)]
+)
+def test_batch_norm_on_any_shape(machine, shape):
+    def function(x, gamma, beta, mean, var):
+        return (F.batch_norm(x, mean, var, gamma, beta, True, 0.3).relu(),)
+
+    varied = [channels_last(*shape), *torch.randn(2, shape[1])]
+    found = Replayed(function, varied, [*torch.rand(2, shape[1])]).check()
+    assert sum(name.startswith("batch_norm::") for name in found.names) == 3
+
+
+def test_a_large_mean_does_not_swamp_the_variance():
+    def function(weight, x, mean, var):
+        return (weight * 2, F.batch_norm(x, mean, var, None, None, True, 1.0) * weight * 0)
+
+    fixed = [channels_last(16, 4, 20, 20) + 1e4, *torch.rand(2, 4)]
+    assert "batch_norm::statistics" in Replayed(function, [torch.randn(1)], fixed).check().names
+
+
+def test_a_nan_passes_the_relu_and_stays_in_its_channel():
+    (data := channels_last(4, 3, 5, 5))[1, 1, 2, 2] = torch.nan
+    found = Replayed(lambda x: (F.batch_norm(x, None, None, training=True).relu(),), [data])
+    assert found.check().step.forward()[0].isnan().sum((0, 2, 3)).tolist() == [0, 100, 0]
+
+
+IMAGE = (3, 12, 12)
+
+
+def residual_symbol(lib=mx):
+    def layer(x, name, stride=1):
+        window = {"kernel": (3, 3), "pad": (1, 1), "stride": (stride, stride)}
+        x = lib.sym.Convolution(x, num_filter=16, no_bias=True, name=name, **window)
+        return lib.sym.BatchNorm(x, fix_gamma=name == "b", name=f"{name}_bn")
+
+    x = lib.sym.relu(layer(lib.sym.Variable("data"), "a"))
+    x = layer(lib.sym.relu(layer(x, "b") + x), "c", 2)
+    x = lib.sym.Pooling(x, kernel=(1, 1), global_pool=True, pool_type="avg")
+    return lib.sym.SoftmaxOutput(lib.sym.FullyConnected(x, num_hidden=4, name="fc"), name="softmax")
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.Tanh())
+        self.b = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16))
+        self.fc = nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = self.a(x)
+        y = self.b(x)
+        y += x
+        return self.fc(y.relu_().mean((2, 3)))
+
+
+def residual(kind, lib=mx, **options):
+    if kind == "symbol":
+        return ready(residual_symbol(lib), (16, *IMAGE), 2, lib, **options)
+    return ready(Residual(), (16, *IMAGE), 2, loss="cross_entropy", **options)
+
+
+def kernels_of(module, training=True):
+    step = module._exec_group.execs[0].phases[training].runner
+    return {name for name, _ in getattr(step, "forward_calls", ()) if "." not in name}
+
+
+@pytest.fixture
+def soon(monkeypatch):
+    monkeypatch.setattr(policy, "_WORTH_KERNELS", (5, 0))
+    monkeypatch.setattr(policy, "_REPAYS_TRACING", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+
+
+STEPS = [batch(*samples(16, IMAGE, seed)) for seed in range(7)]
+ALL_KERNELS = {
+    "direct::forward",
+    "winograd_2x2::forward",
+    "dense::product",
+    "batch_norm::statistics",
+    "batch_norm::normalise",
+}
+
+
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+@pytest.mark.parametrize("kind", ["symbol", "network"])
+def test_a_run_through_them_obeys_new_weights_rates_and_gradients(kind, grad_req, soon):
+    def run(compile):
+        module = residual(kind, compile=compile, bind={"grad_req": grad_req})
+        module._optimizer.lr = 0.01
+        train(module, STEPS)
+        module.set_params({k: 0.5 * v for k, v in module.get_params()[0].items()}, {}, True)
+        module._optimizer.lr = 0.003
+        module.forward_backward(STEPS[0])
+        module._exec_group.grad_arrays[0][1][:] = 0
+        module.update()
+        return train(module, [batch(*samples(6, IMAGE)), *STEPS[:2]])
+
+    fast, plain = run("auto"), run(False)
+    assert_same_weights(fast, plain)
+    np.testing.assert_allclose(*(m.predict(STEPS).asnumpy() for m in (fast, plain)), atol=1e-5)
+    assert kernels_of(fast) == ALL_KERNELS
+    assert kernels_of(fast, training=False) == ALL_KERNELS - {"batch_norm::statistics"}
+
+
+def test_a_run_through_them_gives_mxnets_weights(mxnet, soon):
+    def run(lib):
+        module = residual("symbol", lib)
+        train(module, [batch(*samples(16, IMAGE, seed), lib) for seed in range(12)])
+        mxnet.nd.waitall()
+        return module
+
+    assert_same_weights(ours := run(mx), run(mxnet), 1e-4)
+    assert kernels_of(ours) == ALL_KERNELS
+
+
+@pytest.mark.parametrize("small", [True, False])
+@pytest.mark.parametrize("kind", ["symbol", "network"])
+def test_a_run_resumes_bit_for_bit_before_and_after_it_takes_them(
+    kind, small, soon, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(policy, "_SMALL", 1e9 * small)
+
+    class Dies(Callback):
+        def __init__(self, step):
+            self.step = step
+
+        def on_step(self, run):
+            if run.step == self.step:
+                raise ZeroDivisionError
+
+    def run(*callbacks):
+        mx.random.seed(0)
+        model, loss = (
+            (residual_symbol(), None) if kind == "symbol" else (Residual(), "cross_entropy")
+        )
+        module = mx.mod.Module(model, context=cpus(2), loss=loss)
+        source = mx.io.NDArrayIter(*samples(70, IMAGE), 16)
+        module.fit(source, num_epoch=2, callbacks=list(callbacks))
+        return module
+
+    unbroken = run()
+    for step in (4, 7, 9):
+        with pytest.raises(ZeroDivisionError):
+            run(Checkpoint(tmp_path / str(step), every=1), Dies(step))
+        assert_same_weights(resumed := run(Checkpoint(tmp_path / str(step))), unbroken, 0)
+    resumed.forward(STEPS[0], is_train=True)
+    assert kernels_of(resumed) == ALL_KERNELS
+    assert modes(resumed)[0] == ("cpu_graph", "", False, True)
+
+
+def test_a_large_step_that_they_do_not_cover_is_not_replayed(soon, monkeypatch):
+    monkeypatch.setattr(policy, "_SMALL", 0)
+    x = mx.sym.Convolution(mx.sym.var("data"), kernel=(3, 3), num_filter=4)
+    for _ in range(12):
+        x = mx.sym.sin(x)
+    symbol = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(x, num_hidden=4), name="softmax")
+    module = train(ready(symbol, (16, *IMAGE)), STEPS)
+    assert modes(module)[0].name == "eager" and "too large" in modes(module)[0].reason
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty one, as on a new machine."""
+    monkeypatch.setenv("MODTRAIN_CACHE", str(tmp_path / "cache"))
+    build._load.cache_clear()
+    yield tmp_path / "cache"
+    build._load.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [("absent", "there is no C.. compiler 'absent'"), ("g++ -mno-such", "g.. failed: .*-mno-such")],
+)
+def test_without_a_compiler_it_says_so_once_and_replays(compiler, cause, cache, soon, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.warns(ModtrainWarning, match=f"without its own CPU kernels.*{cause}") as said:
+        module = train(residual("symbol"), STEPS)
+    assert len(said) == 1
+    assert modes(module)[0] == ("cpu_graph", str(said[0].message), False, False)
+    assert_same_weights(module, train(residual("symbol", compile=False), STEPS), 0)
+
+
+def test_a_damaged_build_is_made_again_and_then_needs_no_compiler(cache, monkeypatch):
+    def build_in(folder):
+        monkeypatch.setenv("MODTRAIN_CACHE", str(folder))
+        build._load.cache_clear()
+        build.build(["batch_norm"])
+        (built,) = folder.iterdir()
+        return built
+
+    whole = build_in(cache)
+    (other := cache.with_name("copy")).mkdir()
+    (other / whole.name).write_bytes(whole.read_bytes()[:5000])
+    assert build_in(other).stat().st_size == whole.stat().st_size
+    monkeypatch.setenv("CXX", "absent")
+    build_in(other)
+
+
+def test_they_run_where_the_cache_cannot_be_written(cache):
+    cache.write_text("a file, where the folder should be")
+    found = Replayed(lambda x: (F.batch_norm(x, None, None, training=True),), [torch.randn(8, 3)])
+    assert "batch_norm::normalise" in found.check().names
