@@ -13,13 +13,13 @@ from modtrain.engine.torch.tuning import SharedBackend, can_serve_any_gpu
 from tests.models import assert_same_weights, batch, mlp, ready, samples, train
 from tests.modes import modes
 
-STEPS = [batch(*samples(8))] * 5
+STEPS = [batch(*samples(6))] * 5
 
 
 def trained_on(gpus, monkeypatch, **options):
     monkeypatch.setitem(policy._WORTH_COMPILING, "cuda", (0, 0))
-    module = train(ready(mlp(), (8, 6), context=list(map(mx.gpu, gpus)), **options), STEPS)
-    assert_same_weights(module, train(ready(mlp(), (8, 6)), STEPS))
+    module = train(ready(mlp(), (6, 6), context=list(map(mx.gpu, gpus)), **options), STEPS)
+    assert_same_weights(module, train(ready(mlp(), (6, 6)), STEPS))
     return module
 
 
