@@ -2,8 +2,8 @@
 
 A subclass's annotated fields are its attributes, in MXNet's positional order. Its methods give its
 shape rule and its function of plain tensors. That function must not change its inputs, read a
-value back from the device or copy one to it: it is compiled, captured in CUDA graphs and
-replayed as graphs. An operator that cannot keep to this says so, with `runs_on_host`.
+value back from the device or copy one to it: it is compiled, and captured in CUDA and CPU
+graphs. An operator that cannot keep to this says so, with `runs_on_host`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
