@@ -29,7 +29,7 @@ ON_GPUS_TOO = [
     "callback/test_guard.py",
     "dali",
     "io/test_training.py",
-    "engine/test_torch_models.py",
+    "engine/torch/nn/test_models.py",
     "engine/jax/test_training.py",
     "engine/jax/test_optax.py",
 ]

@@ -54,7 +54,7 @@ def test_an_installed_copy_trains(publish, tmp_path):
     location, accuracy = run(sys.executable, "-c", SCRIPT, **outside).rsplit(maxsplit=1)
     assert Path(location).is_relative_to(site)
     assert float(accuracy) > 0.95
-    kernels = Path("modtrain", "engine", "torch", "kernels")
+    kernels = Path("modtrain", "engine", "torch", "cpu_graph", "kernels", "csrc")
     sources = [{f.name for f in (root / kernels).iterdir() if f.is_file()} for root in (site, ROOT)]
     assert sources[0] == sources[1]
     assert "im2rec" in run(site / "bin" / "modtrain", "--help", **outside)

@@ -17,7 +17,7 @@ from safetensors import safe_open
 import modtrain as mx
 from modtrain.callback import Callback, Checkpoint
 from modtrain.checkpoint.folder import RunFolder
-from modtrain.engine.torch import policy
+from modtrain.engine.torch.runners import policy
 from modtrain.errors import ModtrainWarning, ParameterError, ShapeError, UnsupportedError
 from tests import gpus
 from tests.models import assert_same_weights, convnet, mlp, samples, weights
@@ -185,7 +185,7 @@ def test_a_resumed_run_compiles_at_the_step_where_the_unbroken_one_does(tmp_path
     class Watch(Callback):
         def on_step(self, run):
             (executor,) = run.module._exec_group.execs
-            if executor._compiled and run.step % 6:
+            if executor.execution_mode.compiled and run.step % 6:
                 compiled_at.append(run.step)
 
     def run(*callbacks):
@@ -209,7 +209,7 @@ def test_a_longer_run_goes_on_from_where_max_steps_ended_the_last(tmp_path):
     assert_same_weights(long_run(Checkpoint(tmp_path))[0], long_run()[0], tolerance=0)
 
 
-def test_an_epoch_that_max_steps_ended_is_recorded_once(tmp_path):
+def test_an_epoch_that_max_steps_ended_is_captured_once(tmp_path):
     long_run(Checkpoint(tmp_path), max_steps=6)
     assert long_run(Checkpoint(tmp_path))[1] == long_run()[1]
 

@@ -121,6 +121,6 @@ def test_a_lost_sample_fails():
 
 
 def test_a_step_that_was_not_captured_fails(simulated, monkeypatch):
-    monkeypatch.setattr("modtrain.engine.torch.cuda_graph._SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr("modtrain.engine.torch.runners.cuda_graph._SHARE_OF_MEMORY", 0)
     with pytest.raises(RuntimeError, match="no step ran as CUDA graphs"):
         checks.captured([mx.gpu()])

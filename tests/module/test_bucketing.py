@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import modtrain as mx
-from modtrain.engine.torch import policy
-from modtrain.engine.torch.engine import TorchEngine
-from modtrain.engine.torch.tape.replay import ReplayedStep
+from modtrain.engine.torch.runners import policy
+from modtrain.engine.torch.symbol import TorchEngine
 from modtrain.errors import ModtrainWarning, ParameterError, ShapeError
 from tests.models import SGD, assert_same_weights, cpus, train, weights
 from tests.runs import Killed, dies_at
@@ -203,19 +202,19 @@ def test_few_buckets_compile_and_a_resumed_run_compiles_the_same(tmp_path, monke
     assert compiled == ["6", "2"]
 
 
-@pytest.mark.cpu_only("tapes are the CPU's")
+@pytest.mark.cpu_only("the budget is for CPU graphs")
 def test_memory_is_kept_for_a_bounded_share_of_the_buckets(monkeypatch):
     lengths = [n for _ in range(4) for n in (2, 3, 4, 5)]
     plain = train(bucketed(compile=False), batches(lengths=lengths))
     sizes = {
         key: each._exec_group.execs[0].plan.activations for key, each in plain._buckets.items()
     }
-    monkeypatch.setattr("modtrain.engine.torch.executor.RECORDED_IN_ALL", sizes[2] + sizes[3])
+    monkeypatch.setattr("modtrain.engine.torch.executor.BUCKET_ACTIVATIONS", sizes[2] + sizes[3])
     monkeypatch.setattr(policy, "_WORTH_KERNELS", (3, 0))
     module = train(bucketed(), batches(lengths=lengths))
     executors = {key: each._exec_group.execs[0] for key, each in module._buckets.items()}
-    assert {k for k, e in executors.items() if isinstance(e._steps[True], ReplayedStep)} == {2, 3}
-    assert all(name.startswith("aten") for name, _ in executors[2]._steps[True].forward_calls)
+    assert {k for k, e in executors.items() if e.execution_mode.name == "cpu_graph"} == {2, 3}
+    assert not executors[2].execution_mode.cpu_kernels
     assert {key for key, executor in executors.items() if executor.results} == {5}
     assert_same_weights(module, plain, tolerance=0)
 
