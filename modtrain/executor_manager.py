@@ -7,7 +7,7 @@ from typing import Any
 
 from .batch.clone import clone_batch
 from .batch.normalise import as_descs
-from .batch.split import split_rows
+from .batch.rows import split_rows
 from .errors import CallOrderError
 from .model.module_factory import module_for
 from .module import DataParallelExecutorGroup, Module

@@ -2,5 +2,6 @@
 
 
 def modes(module):
-    """The `ExecutionMode` on each device."""
-    return [executor.execution_mode for executor in module._exec_group.execs]
+    """The `ExecutionMode` on each device. `module.execution_mode` tells of the first alone."""
+    others = module._exec_group.execs[1:]
+    return [module.execution_mode, *(executor.execution_mode for executor in others)]

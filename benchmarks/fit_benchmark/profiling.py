@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
@@ -10,6 +10,8 @@ from unittest.mock import patch
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
+
+from modtrain.training.trainer import Trainer
 
 from . import table
 from .module_fit import ModuleFit
@@ -63,15 +65,9 @@ def profile(trainer: ModuleFit, steps: int) -> str:
 def _stages(trainer: ModuleFit, steps: int) -> dict[str, float]:
     """On a GPU each stage is waited for, so none overlaps another as it otherwise would."""
     module, timers = trainer.module, Timers(trainer.job.gpu)
-    group, batches = module._exec_group, module._batches
-    read = timers.around("read", next)
-
-    def timed_batches(*arguments: Any, **keywords: Any) -> Iterator[Any]:
-        source = batches(*arguments, **keywords)
-        while (batch := read(source, None)) is not None:
-            yield batch
-
+    group = module._exec_group
     places = {
+        "read": (Trainer, "_fetch"),
         "load and forward": (group, "forward"),
         "forward": (group.execs[0], "forward"),
         "backward": (group.execs[0], "backward"),
@@ -79,12 +75,11 @@ def _stages(trainer: ModuleFit, steps: int) -> dict[str, float]:
         "metric": (module, "update_metric"),
     }
     with ExitStack() as stack:
-        stack.enter_context(patch.object(module, "_batches", timed_batches))
         for name, (owner, method) in places.items():
             timed = timers.around(name, getattr(owner, method))
             stack.enter_context(patch.object(owner, method, timed))
         timers.around("all", trainer.train)(steps)
-    if missed := [name for name in ("read", *places) if timers.calls[name] < steps]:
+    if missed := [name for name in places if timers.calls[name] < steps]:
         raise RuntimeError(f"`fit` no longer goes through the methods that time {missed}")
 
     seconds = timers.seconds

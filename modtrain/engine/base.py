@@ -16,8 +16,8 @@ from ..ndarray import NDArray
 from ..symbol.outline import Shape
 from ..symbol.summary import Summary
 from .losses import LossTerm
-from .plan import Plan, channels_last
 from .replica import Replica
+from .shape_plan import ShapePlan, channels_last
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Engine(ABC):
     """Whether the devices' gradients add up to the mean over the batch, and not to its sum."""
     gives_logits = False
     channels_last = False
-    allowance: BucketBudget | None = None
+    bucket_budget: BucketBudget | None = None
     """Set if the model is one bucket of several, which is then called `bucket`."""
     bucket = ""
     devices: Sequence[torch.device] = ()
@@ -74,7 +74,7 @@ class Engine(ABC):
         usual: Mapping[str, Shape],
         described: InputSpec,
         input_names: Collection[str],
-    ) -> Plan:
+    ) -> ShapePlan:
         """All that follows from one device's `given` input shapes, or a ShapeError.
 
         Variables that are not among `input_names` are states. The `usual` shapes say what a label
@@ -93,13 +93,13 @@ class Engine(ABC):
 
     @abstractmethod
     def bind(
-        self, replica: Replica, plan: Plan, grad_req: Mapping[str, str], *, usual: bool
-    ) -> Executor:
+        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+    ) -> DeviceExecutor:
         """An executor for one device and shape. `usual` marks the shape that `bind` was given."""
 
-    def join(self, first: Any, bucket: str) -> None:
+    def join_buckets(self, first: Any, bucket: str) -> None:
         """Run `bucket` of a model, sharing costs with the `first` of its engines: perhaps this."""
-        self.allowance, self.bucket = first.allowance or BucketBudget(), bucket
+        self.bucket_budget, self.bucket = first.bucket_budget or BucketBudget(), bucket
 
     def device(self, context: Context) -> torch.device:
         """Where `context`'s arrays lie, or an error if this engine cannot run there."""
@@ -118,7 +118,7 @@ class Engine(ABC):
     def wait(self) -> None:  # noqa: B027
         """Return once torch may touch the arrays, which the engine may have queued work on."""
 
-    def fused_train_step(self, updater: Any) -> Callable[[Sequence[Executor]], None] | None:
+    def fused_train_step(self, updater: Any) -> Callable[[Sequence[DeviceExecutor]], None] | None:
         """Forward, backward, all-reduce and `updater`'s step as one call, if the engine has that.
 
         The call gets the executors that have loaded a shard, and leaves their `results`. It may
@@ -135,14 +135,14 @@ class Engine(ABC):
         return NDArray(tensor.contiguous(), context)
 
 
-class Executor(ABC):
+class DeviceExecutor(ABC):
     """The model on one device, at one shape.
 
     The properties carry MXNet's names, for scripts that reach into `_exec_group.execs`.
     """
 
     def __init__(
-        self, engine: Engine, replica: Replica, plan: Plan, grad_req: Mapping[str, str]
+        self, engine: Engine, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str]
     ) -> None:
         self.engine = engine
         self.replica = replica
@@ -262,6 +262,7 @@ class Executor(ABC):
         return [self.engine.live(result, self.replica.context) for result in results]
 
     def _live(self, tensors: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
+        self.engine.wait()
         context, self.replica.has_live_arrays = self.replica.context, True
         return {n: self.engine.live(tensors[n], context) if n in tensors else None for n in names}
 
@@ -276,14 +277,14 @@ class BucketBudget:
     def __init__(self) -> None:
         self.compiled: list[str] = []
         """The buckets that may compile. A resumed run needs the same, to round in the same way."""
-        self._captured: WeakKeyDictionary[Executor, set[bool]] = WeakKeyDictionary()
+        self._captured: WeakKeyDictionary[DeviceExecutor, set[bool]] = WeakKeyDictionary()
 
     def may_compile(self, bucket: str) -> bool:
         if bucket not in self.compiled and len(self.compiled) < _COMPILED_BUCKETS:
             self.compiled.append(bucket)
         return bucket in self.compiled
 
-    def may_capture(self, executor: Executor, training: bool, limit: float) -> bool:
+    def may_capture(self, executor: DeviceExecutor, training: bool, limit: float) -> bool:
         """Whether the captured steps of its replica would stay within `limit` activations."""
         modes = self._captured.setdefault(executor, set())
         held = sum(

@@ -10,13 +10,13 @@ import torch
 
 from ..errors import ShapeError
 from ..symbol.outline import Shape
-from .plan import differ_by_unit_axes
+from .shape_plan import differ_by_unit_axes
 
 _NAMES = ("cross_entropy", "mse")
 
 
 @dataclass(frozen=True)
-class Loss:
+class LossSpec:
     """A name, or `function(outputs, *labels)`. Either is a mean over a device's rows.
 
     A named loss is between the model's first output and its one label.
@@ -81,7 +81,9 @@ class LossTerm:
     from its `share` of those.
     """
 
-    def __init__(self, device: torch.device, count: int, labels: torch.Tensor | None, loss: Loss):
+    def __init__(
+        self, device: torch.device, count: int, labels: torch.Tensor | None, loss: LossSpec
+    ):
         self.value = torch.full((), math.nan, device=device)
         self.share = torch.ones((), device=device)
         self._count, self._ignored = count, loss.ignore_label

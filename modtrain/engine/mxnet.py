@@ -22,9 +22,9 @@ from ..errors import DeviceError, UnsupportedError
 from ..ndarray.interop import mxnet_view, to_mxnet
 from ..operator.bridge import share_with_mxnet
 from ..random import pass_seed_to_mxnet
-from .base import ExecutionMode, Executor, needs_out_grads
-from .plan import Plan
+from .base import DeviceExecutor, ExecutionMode, needs_out_grads
 from .replica import Replica
+from .shape_plan import ShapePlan
 from .symbolic import SymbolEngine
 
 
@@ -48,8 +48,8 @@ class MXNetEngine(SymbolEngine):
         self._first_bound: WeakKeyDictionary[Replica, Any] = WeakKeyDictionary()
         self._late_copies: list[tuple[Any, Any]] = []
 
-    def join(self, first: Any, bucket: str) -> None:
-        super().join(first, bucket)
+    def join_buckets(self, first: Any, bucket: str) -> None:
+        super().join_buckets(first, bucket)
         self._first_bound = first._first_bound
 
     def device(self, context: Context) -> torch.device:
@@ -62,8 +62,8 @@ class MXNetEngine(SymbolEngine):
         return super().device(context)
 
     def bind(
-        self, replica: Replica, plan: Plan, grad_req: Mapping[str, str], *, usual: bool
-    ) -> Executor:
+        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+    ) -> DeviceExecutor:
         wanted = {name for name, req in grad_req.items() if req != "null"}
         # oneDNN's dense layer gives its bias a gradient only along with its weight's.
         for node in self.outline.nodes:
@@ -108,14 +108,14 @@ class MXNetEngine(SymbolEngine):
         return mxnet_view(tensor)
 
 
-class MXNetExecutor(Executor):
+class MXNetExecutor(DeviceExecutor):
     engine: MXNetEngine
 
     def __init__(
         self,
         engine: MXNetEngine,
         replica: Replica,
-        plan: Plan,
+        plan: ShapePlan,
         grad_req: Mapping[str, str],
         native: Any,
     ) -> None:

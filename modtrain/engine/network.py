@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from ..batch.normalise import InputSpec
-from ..batch.split import count_rows
+from ..batch.rows import count_rows
 from ..errors import ModtrainError, ShapeError
 from ..io import DataDesc
 from ..symbol.labels import ClassLabel
@@ -26,8 +26,8 @@ from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, RowFlow, with_rows
 from ..symbol.summary import Layer, Summary
 from .base import Engine
-from .losses import Loss, LossTerm, class_axis
-from .plan import Plan
+from .losses import LossSpec, LossTerm, class_axis
+from .shape_plan import ShapePlan
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class NetworkEngine(Engine):
     usual_class_axis: ClassVar[int]
     gives_logits = True
 
-    def __init__(self, model: Any, loss: Loss | None) -> None:
+    def __init__(self, model: Any, loss: LossSpec | None) -> None:
         self.model, self.loss = model, loss
         self.averages_loss = loss is not None
         self.data_names: list[str] = []
@@ -147,7 +147,7 @@ class NetworkEngine(Engine):
         usual: Mapping[str, Shape],
         described: InputSpec,
         input_names: Collection[str],
-    ) -> Plan:
+    ) -> ShapePlan:
         inputs = {name: given[name] for name in self.data_names}
         rows = count_rows(inputs, described)
         probes = self._probes(inputs, described, rows)
@@ -179,7 +179,7 @@ class NetworkEngine(Engine):
                 indices = tuple(label for label in indices if label in again)
 
         elements = sum(math.prod(shape or ()) for layer in probe.layers for shape in layer.shapes)
-        return Plan(
+        return ShapePlan(
             inputs=inputs,
             states=self._states,
             outputs=outputs,
@@ -191,7 +191,7 @@ class NetworkEngine(Engine):
             loss_indices=indices,
         )
 
-    def loss_term(self, plan: Plan, inputs: Mapping[str, torch.Tensor]) -> LossTerm | None:
+    def loss_term(self, plan: ShapePlan, inputs: Mapping[str, torch.Tensor]) -> LossTerm | None:
         """For an executor with these input buffers; None if it has no loss or lacks the labels."""
         if self.loss is None or any(name not in inputs for name in self.label_names):
             return None

@@ -8,7 +8,7 @@ import torch
 
 from .._optional import is_mxnet
 from ..batch.normalise import InputSpec
-from ..batch.split import count_rows
+from ..batch.rows import count_rows
 from ..context import Context
 from ..errors import ShapeError
 from ..ndarray.interop import to_mxnet
@@ -18,7 +18,7 @@ from ..symbol.outline import Outline, Shape, Value, fixed_gammas
 from ..symbol.rows import follow_rows, with_rows
 from ..symbol.summary import Summary
 from .base import Engine
-from .plan import Plan, differ_by_unit_axes
+from .shape_plan import ShapePlan, differ_by_unit_axes
 
 
 class SymbolEngine(Engine):
@@ -40,7 +40,7 @@ class SymbolEngine(Engine):
         usual: Mapping[str, Shape],
         described: InputSpec,
         input_names: Collection[str],
-    ) -> Plan:
+    ) -> ShapePlan:
         outline = self.outline
         data = {name: given[name] for name in described.data}
         rows = count_rows(data, described)
@@ -66,7 +66,7 @@ class SymbolEngine(Engine):
         variables = {name: shapes[value] for name, value in outline.variables.items()}
         inputs = {name: variables[name] for name in (*data, *input_names)}
         followed = {name: inputs[name] for name in (*data, *labels)}
-        return Plan(
+        return ShapePlan(
             inputs=inputs,
             states={name: shape for name, shape in variables.items() if name not in inputs},
             outputs=tuple(shapes[value] for value in outline.outputs),

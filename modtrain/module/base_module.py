@@ -14,7 +14,7 @@ from .._validation import as_list, given
 from ..batch.concat import concatenate_outputs
 from ..batch.data_batch import DataBatch, DataDesc
 from ..batch.normalise import Batch, InputSpec, as_descs, is_array, read_batch
-from ..batch.split import describe_source
+from ..batch.rows import describe_source
 from ..callback import Run
 from ..callback.base import Record, sort_callbacks
 from ..checkpoint import read_params, write_params

@@ -10,7 +10,7 @@ from .._optional import import_mxnet, is_mxnet, is_mxnet_loaded
 from .._validation import as_list
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, bucket_keys, desc_with_rows, read_batch
-from ..batch.split import describe_source, full_batch_size, provided_by
+from ..batch.rows import describe_source, full_batch_size, provided_by
 from ..errors import ParameterError, ShapeError
 from ..name import NameManager
 from ..symbol import load as load_symbol
@@ -52,7 +52,7 @@ class BucketCache(dict[Hashable, Module]):
         if key != self.default_key:
             self._check_params(key, module)
         module._monitor_hooks, self[key] = self.monitor_hooks, module
-        module._engine.join(self.default._engine, str(key))
+        module._engine.join_buckets(self.default._engine, str(key))
         return module
 
     def load(self, symbols: Mapping[Hashable, Any], *params: Mapping[str, Any] | None) -> None:
@@ -96,12 +96,12 @@ class BucketCache(dict[Hashable, Module]):
             if each.binded
         }
         del bound[str(self.default_key)]
-        return {"compiled": self._allowance.compiled, "executors": self._resumed | bound}
+        return {"compiled": self._bucket_budget.compiled, "executors": self._resumed | bound}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Each bucket takes up its own as it is next bound."""
         self.unbind()
-        self._allowance.compiled, self._resumed = state["compiled"], state["executors"]
+        self._bucket_budget.compiled, self._resumed = state["compiled"], state["executors"]
 
     def describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
         """The default bucket's data and labels for `source`, whatever its `first` batch's key."""
@@ -170,8 +170,8 @@ class BucketCache(dict[Hashable, Module]):
         return batch
 
     @property
-    def _allowance(self) -> Any:
-        return self.default._engine.allowance
+    def _bucket_budget(self) -> Any:
+        return self.default._engine.bucket_budget
 
     def _read_unbound(self, source: Any, usual: InputSpec, labels_optional: bool = True) -> Batch:
         """`source`, with its arrays in the default bucket's order if it has the same inputs."""

@@ -16,7 +16,7 @@ from ..batch.normalise import Batch, InputSpec
 from ..checkpoint import load_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..context import cpu
-from ..engine.select import Compile, Precision
+from ..engine.factory import Compile, Precision
 from ..errors import CallOrderError, FormatError
 from ..parallel.optimizer_config import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
 from ..parallel.update import read_optimizer_state
@@ -259,6 +259,7 @@ class BucketingModule(BaseModule):
     data_shapes = _of_current_bucket("data_shapes")
     label_shapes = _of_current_bucket("label_shapes")
     output_shapes = _of_current_bucket("output_shapes")
+    execution_mode = _of_current_bucket("execution_mode")
 
     @property
     def _curr_module(self) -> Module:

@@ -14,8 +14,8 @@ from .._distributed import SINGLE_PROCESS
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import as_descs
 from ..context import as_context
-from ..engine.base import Engine, Executor
-from ..engine.select import Compile, Precision, create_engine
+from ..engine.base import DeviceExecutor, Engine
+from ..engine.factory import Compile, Precision, create_engine
 from ..errors import CallOrderError, ShapeError
 from ..ndarray.interop import as_tensor
 from ..parallel.communicator import Communicator
@@ -212,7 +212,7 @@ class DataParallelExecutorGroup(DataParallel):
         return [slice(sum(rows[:device]), sum(rows[: device + 1])) for device in range(len(rows))]
 
     @property
-    def train_execs(self) -> list[Executor]:
+    def train_execs(self) -> list[DeviceExecutor]:
         """`execs`, as MXNet's executor manager calls them."""
         return self.execs
 

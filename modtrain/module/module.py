@@ -20,10 +20,10 @@ from ..checkpoint import archive, load_params, read_params, save_checkpoint
 from ..checkpoint.params import states_path
 from ..checkpoint.tree import freeze
 from ..context import cpu
-from ..engine.base import Engine
-from ..engine.losses import Loss
+from ..engine.base import Engine, ExecutionMode
+from ..engine.factory import Compile, Precision, create_engine, create_network_engine, is_network
+from ..engine.losses import LossSpec
 from ..engine.network import NetworkEngine
-from ..engine.select import Compile, Precision, create_engine, create_network_engine, is_network
 from ..errors import CallOrderError, ModtrainWarning
 from ..ndarray.interop import as_tensor
 from ..parallel.data_parallel import DataParallel
@@ -96,7 +96,7 @@ class Module(BaseModule):
         if is_network(symbol):
             if state_names or (loss is None and (ignore_label is not None or label_smoothing)):
                 raise ValueError("state_names needs a symbol, and ignore_label a loss")
-            objective = None if loss is None else Loss(loss, ignore_label, label_smoothing)
+            objective = None if loss is None else LossSpec(loss, ignore_label, label_smoothing)
             network = create_network_engine(
                 symbol, objective, self._context, engine, compile, precision
             )
@@ -478,6 +478,12 @@ class Module(BaseModule):
     def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
         self._require("output_shapes")
         return self._exec_group.get_output_shapes()
+
+    @property
+    def execution_mode(self) -> ExecutionMode:
+        """How the last pass ran, and why not faster: on the first device that had rows."""
+        self._require("execution_mode")
+        return next(iter(self._exec_group.split.executors.values())).execution_mode
 
     # Names that are private in MXNet's modules, and that scripts use all the same.
 

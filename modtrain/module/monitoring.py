@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .._optional import is_mxnet
-from ..engine.base import Engine, Executor
+from ..engine.base import DeviceExecutor, Engine
 from ..errors import UnsupportedError
 from ..ndarray.interop import to_mxnet
 from ..symbol import Symbol, load_json
@@ -17,7 +17,7 @@ _internals: WeakKeyDictionary[Engine, Internals] = WeakKeyDictionary()
 
 
 def _internal_outputs(
-    executor: Executor, is_train: bool, *, with_inputs: bool = False
+    executor: DeviceExecutor, is_train: bool, *, with_inputs: bool = False
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each layer's outputs, by name, for the inputs that `executor` has loaded.
 
@@ -51,7 +51,7 @@ class MonitorHook:
     def set_monitor_callback(self, callback: Any, monitor_all: bool = False) -> None:
         self._callback, self._with_inputs = callback, monitor_all
 
-    def __call__(self, device: int, executor: Executor, is_train: bool) -> None:
+    def __call__(self, device: int, executor: DeviceExecutor, is_train: bool) -> None:
         if device == self._device and self._callback is not None:
             for name, tensor in _internal_outputs(
                 executor, is_train, with_inputs=self._with_inputs
@@ -67,13 +67,13 @@ class MonitorHook:
         return self._copies(self._executor.replica.aux, self._executor.engine.aux_names)
 
     @property
-    def _executor(self) -> Executor:
+    def _executor(self) -> DeviceExecutor:
         return self._group().execs[self._device]
 
     def _copies(self, tensors: Mapping[str, torch.Tensor], names: list[str]) -> dict[str, Any]:
         return {name: self._copy(self._executor, tensors[name]) for name in names}
 
-    def _copy(self, executor: Executor, tensor: torch.Tensor) -> Any:
+    def _copy(self, executor: DeviceExecutor, tensor: torch.Tensor) -> Any:
         return executor.engine.result(tensor.clone(), executor.replica.context)
 
 
@@ -83,7 +83,7 @@ class _MXNetMonitorHook(MonitorHook):
     def set_monitor_callback(self, callback: Any, monitor_all: bool = False) -> None:
         super().set_monitor_callback(self._enqueue, monitor_all)
 
-    def __call__(self, device: int, executor: Executor, is_train: bool) -> None:
+    def __call__(self, device: int, executor: DeviceExecutor, is_train: bool) -> None:
         if self.monitor.activated:
             super().__call__(device, executor, is_train)
 
@@ -103,7 +103,7 @@ class _MXNetMonitorHook(MonitorHook):
         if (monitor := self.monitor).re_prog.match(name):
             monitor.queue.append((monitor.step, name, monitor.stat_func(array)))
 
-    def _copy(self, executor: Executor, tensor: torch.Tensor) -> Any:
+    def _copy(self, executor: DeviceExecutor, tensor: torch.Tensor) -> Any:
         return to_mxnet(tensor)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._cuda import to_device
+from .._torch_private import norms
 
 # How many steps without overflow double the scale, and the bounds that it stays within.
 _GROWTH_INTERVAL = 2000
@@ -46,7 +47,7 @@ def clip_by_global_norm(
     flats: Sequence[torch.Tensor], arrays: Sequence[torch.Tensor], bound: float
 ) -> None:
     """Shrink `flats` so that the norm over `arrays`, which are their parts, is at most `bound`."""
-    norm = torch.nn.utils.get_total_norm(arrays)
+    norm = torch.linalg.vector_norm(torch.stack(list(norms(arrays, 2))))
     factor = (bound / norm).clamp(max=1)
     for flat in flats:
         flat.mul_(factor.to(flat.device))

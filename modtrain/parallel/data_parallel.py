@@ -13,9 +13,9 @@ from torch import Tensor
 from .._cuda import to_device
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, is_array, read_batch
-from ..batch.split import count_rows, shard_shapes, split_rows
+from ..batch.rows import count_rows, shard_shapes, split_rows
 from ..context import Context
-from ..engine.base import Engine, Executor
+from ..engine.base import DeviceExecutor, Engine
 from ..engine.losses import share_out
 from ..engine.replica import Replica
 from ..engine.transfer import fill
@@ -27,7 +27,7 @@ from .executor_cache import ExecutorCache
 from .label_check import LabelCheck
 from .scatter_gather import BatchSplit, Tensors, unpack
 
-ForwardHook = Callable[[int, Executor, bool], None]
+ForwardHook = Callable[[int, DeviceExecutor, bool], None]
 """Called with a device's position, its loaded executor and `is_train`, before each pass."""
 
 
@@ -146,7 +146,7 @@ class DataParallel:
         engine.wait()
         self.replicas[0].has_gradients = self._has_input_grads = True
 
-    def run_fused(self, data_batch: Any, step: Callable[[Sequence[Executor]], None]) -> None:
+    def run_fused(self, data_batch: Any, step: Callable[[Sequence[DeviceExecutor]], None]) -> None:
         """Run an engine's `fused_train_step`, in the place of `forward`, `backward` and update."""
         split, check_labels = self._scatter(data_batch, is_train=True)
         step(list(split.executors.values()))

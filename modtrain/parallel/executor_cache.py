@@ -9,9 +9,9 @@ import torch
 
 from ..batch.normalise import InputSpec
 from ..context import Context
-from ..engine.base import Engine, Executor
-from ..engine.plan import Plan
+from ..engine.base import DeviceExecutor, Engine
 from ..engine.replica import Replica, lay_out
+from ..engine.shape_plan import ShapePlan
 from ..errors import ParameterError, ShapeError, UnsupportedError
 from ..symbol.outline import Shape
 from .scatter_gather import BatchSplit, Signature
@@ -47,7 +47,7 @@ class ExecutorCache:
         self.usual = usual
         self._grad_req = grad_req
         self._input_names = [name for name in engine.arg_names if name not in param_names]
-        self._cache: list[OrderedDict[Any, Executor]] = [OrderedDict() for _ in contexts]
+        self._cache: list[OrderedDict[Any, DeviceExecutor]] = [OrderedDict() for _ in contexts]
         self._latest: BatchSplit | None = None
 
         devices = engine.devices = [engine.device(context) for context in contexts]
@@ -72,7 +72,7 @@ class ExecutorCache:
             )
         return self._latest
 
-    def executor(self, device: int, shapes: Shapes) -> Executor:
+    def executor(self, device: int, shapes: Shapes) -> DeviceExecutor:
         """The executor for inputs of these shapes on the device at position `device`."""
         self._latest = None  # Its executors may no longer be the most recently used.
         cache, key = self._cache[device], tuple(shapes.items())
@@ -104,7 +104,7 @@ class ExecutorCache:
         """The shapes that each device has bound, the latest last, with their executors' states."""
         return [[(key, each.state_dict()) for key, each in cache.items()] for cache in self._cache]
 
-    def _plan(self, shapes: Shapes, context: Context) -> Plan:
+    def _plan(self, shapes: Shapes, context: Context) -> ShapePlan:
         try:
             plan = self._engine.plan(shapes, self.usual[0], self._inputs, self._input_names)
         except ShapeError as error:
@@ -115,7 +115,7 @@ class ExecutorCache:
         rows = plan.rows._replace(obstacle=obstacle, fixed_size=True)
         return replace(plan, rows=rows, carried=self._state_names)
 
-    def _check_states(self, plan: Plan, shapes: Shapes, replica: Replica) -> None:
+    def _check_states(self, plan: ShapePlan, shapes: Shapes, replica: Replica) -> None:
         held = {**replica.params, **replica.aux}
         for name, shape in plan.states.items():
             if name not in held:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..context import Context
-from ..engine.base import Capture, Executor
+from ..engine.base import Capture, DeviceExecutor
 from ..errors import LabelError
 from ..metric.labels import few_indices
 from ..symbol.labels import ClassLabel
@@ -19,7 +19,7 @@ class LabelCheck:
         # They are updated in place, as a CUDA graph may do that.
         self._extremes: dict[tuple[ClassLabel, Context, torch.device], Tensor] = {}
 
-    def check(self, executor: Executor, tensors: Mapping[str, Tensor]) -> list[ClassLabel]:
+    def check(self, executor: DeviceExecutor, tensors: Mapping[str, Tensor]) -> list[ClassLabel]:
         """Check the labels that are on the host. Returns the others, to `watch`."""
         on_gpu = []
         for label in executor.plan.checked_labels:
@@ -45,7 +45,7 @@ class LabelCheck:
             torch.maximum(greatest, high, out=greatest)
 
     def watch_loaded(
-        self, labels: Sequence[ClassLabel], shard: Mapping[str, Tensor], executor: Executor
+        self, labels: Sequence[ClassLabel], shard: Mapping[str, Tensor], executor: DeviceExecutor
     ) -> None:
         """`watch` for the shard that `executor` has just run: in one launch, once it is steady."""
         context = executor.replica.context

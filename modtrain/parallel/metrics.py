@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.base import Capture, Executor
+from ..engine.base import Capture, DeviceExecutor
 from ..engine.transfer import fill
 from ..metric.captured import RunningTotals, settings
 from ..metric.composite import is_streaming
@@ -69,7 +69,7 @@ def _first_rows(
 
 
 def _beside_outputs(
-    shards: Sequence[Tensors], executors: Sequence[Executor], handed_over: bool
+    shards: Sequence[Tensors], executors: Sequence[DeviceExecutor], handed_over: bool
 ) -> list[Tensors]:
     moved, pairs = [dict(shard) for shard in shards], []
     for shard, executor in zip(moved, executors, strict=True):
@@ -103,7 +103,7 @@ def _axis(split: BatchSplit, label: str) -> RowAxis | None:
     return RowAxis(axis) if (axis := split.inputs.axis(label)) >= 0 else None
 
 
-def _outputs_of(executor: Executor, results: Sequence[Tensor]) -> Mapping[str, Tensor]:
+def _outputs_of(executor: DeviceExecutor, results: Sequence[Tensor]) -> Mapping[str, Tensor]:
     """An executor's `results` as a metric takes them."""
     outputs, term = dict(zip(executor.engine.output_names, results, strict=True)), executor.term
     return Scored(outputs, term.value, term.weight()) if term else outputs
@@ -144,7 +144,7 @@ def _replay(
 def _capture(
     leaves: Sequence[Leaf],
     split: BatchSplit,
-    executor: Executor,
+    executor: DeviceExecutor,
     like: Mapping[str, Tensor],
     capture: Capture,
 ) -> _Graphed | None:

@@ -9,9 +9,9 @@ import torch
 
 from .._cuda import to_device
 from ..batch.normalise import Batch, InputSpec
-from ..batch.split import count_rows, shard_shapes, split_rows
+from ..batch.rows import count_rows, shard_shapes, split_rows
 from ..context import Context
-from ..engine.base import Executor
+from ..engine.base import DeviceExecutor
 from ..errors import ShapeError
 from ..ndarray.interop import as_tensor
 from ..symbol.outline import Shape
@@ -47,7 +47,7 @@ class BatchSplit:
         inputs: InputSpec,
         contexts: Sequence[Context],
         workload: tuple[float, ...],
-        executor_for: Callable[[int, Mapping[str, Shape]], Executor],
+        executor_for: Callable[[int, Mapping[str, Shape]], DeviceExecutor],
     ) -> None:
         self.signature, self.inputs, self._contexts = signature, inputs, contexts
         pre_sliced, shards = signature

@@ -16,11 +16,11 @@ STEP = batch(*samples(8, SHAPE[1:]))
 
 def touch_all(module):
     """Queue MXNet's writes to all that a script can reach, as one that clips or prunes does."""
-    for executor in module._exec_group.execs:
-        for arrays in (executor.arg_dict, executor.grad_dict, executor.aux_dict):
-            for array in arrays.values():
-                if array is not None:
-                    array *= 0.5
+    execs = module._exec_group.execs
+    for arrays in [each for e in execs for each in (e.arg_dict, e.grad_dict, e.aux_dict)]:
+        for array in arrays.values():
+            if array is not None:
+                array *= 0.5
 
 
 class Twins(_distributed.ProcessGroup):

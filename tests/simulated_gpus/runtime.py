@@ -19,6 +19,7 @@ def install():
     vars(torch.cuda).update(_CUDA)
     vars(torch.accelerator).update(_ACCELERATOR)
     torch.backends.cuda.is_built = lambda: True
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # Or an RNN would start CUDA.
     torch._C._from_dlpack = tensors.from_capsule
     torch._C._cuda_clearCublasWorkspaces = kernels.blas_workspaces.clear
     variable = torch.autograd.Variable

@@ -34,7 +34,7 @@ class Trained(NamedTuple):
     loss: float
     """As `score` gives it afterwards."""
     was_captured: bool
-    """Whether some step ran as CUDA graphs on every device."""
+    """Whether some step ran as CUDA graphs."""
 
     def difference(self, expected: "Trained") -> float:
         """The larger of the two relative errors. Weights that never moved give 1."""
@@ -54,7 +54,7 @@ def train(module: Module, batches: Any, kvstore: Any = "local") -> Trained:
         eval_metric=fitted,
         num_epoch=EPOCHS,
         optimizer_params={"learning_rate": 0.05, "momentum": 0.5, "wd": 1e-4},
-        batch_end_callback=lambda _: captured.append(_is_captured(module)),
+        batch_end_callback=lambda _: captured.append(module.execution_mode.name == "cuda_graph"),
         kvstore=kvstore,
     )
     ((_, loss),) = module.score(batches, scored, across_workers=True)
@@ -63,10 +63,6 @@ def train(module: Module, batches: Any, kvstore: Any = "local") -> Trained:
             f"of {SAMPLES} samples, fit counted {fitted.num_inst} and score {scored.num_inst}"
         )
     return Trained(_weights(module) - before, loss, any(captured))
-
-
-def _is_captured(module: Module) -> bool:
-    return all(each.execution_mode.name == "cuda_graph" for each in module._exec_group.execs)
 
 
 def _weights(module: Module) -> np.ndarray:

@@ -24,11 +24,11 @@ from ...errors import CallOrderError, DeviceError, ModtrainWarning
 from ...ndarray.interop import as_tensor
 from ...ndarray.jax_views import JaxView, flat_range
 from ...symbol.outline import Shape
-from ..base import ExecutionMode, Executor, needs_out_grads
-from ..losses import Loss
+from ..base import DeviceExecutor, ExecutionMode, needs_out_grads
+from ..losses import LossSpec
 from ..network import LossProbe, NetworkEngine, ShapeProbe, TensorSpecs, named_outputs
-from ..plan import Plan
 from ..replica import Replica
+from ..shape_plan import ShapePlan
 from .max_pool_grad import with_fast_max_pool_grad
 from .model import Arrays, FlaxModel, LayerTrace
 from .step_functions import (
@@ -47,7 +47,9 @@ class JaxEngine(NetworkEngine):
     name = "jax"
     usual_class_axis = -1
 
-    def __init__(self, model: Any, loss: Loss | None, compile: bool | str, precision: str) -> None:
+    def __init__(
+        self, model: Any, loss: LossSpec | None, compile: bool | str, precision: str
+    ) -> None:
         super().__init__(model, loss)
         # Without `jit` JAX compiles each operator by itself, so "auto" has nothing to weigh up.
         self.compile = bool(compile)
@@ -66,8 +68,8 @@ class JaxEngine(NetworkEngine):
         return device
 
     def bind(
-        self, replica: Replica, plan: Plan, grad_req: Mapping[str, str], *, usual: bool
-    ) -> Executor:
+        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+    ) -> DeviceExecutor:
         return JaxExecutor(self, replica, plan, grad_req)
 
     def step_functions(self, executor: JaxExecutor) -> StepFunctions:
@@ -208,13 +210,13 @@ def _is_plain(value: Any) -> bool:
     return jax.tree_util.all_leaves([value]) and not isinstance(value, Mapping)
 
 
-class JaxExecutor(Executor):
+class JaxExecutor(DeviceExecutor):
     """A pass is only launched here, so that devices work at once. `engine.wait` takes it in."""
 
     engine: JaxEngine
 
     def __init__(
-        self, engine: JaxEngine, replica: Replica, plan: Plan, grad_req: Mapping[str, str]
+        self, engine: JaxEngine, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str]
     ) -> None:
         super().__init__(engine, replica, plan, grad_req)
         self.term = engine.loss_term(plan, self.inputs)

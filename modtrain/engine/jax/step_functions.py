@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ...ndarray.jax_views import Slices, pack, unpack
-from ..losses import Loss, class_axis
+from ..losses import LossSpec, class_axis
 from ..network import named_outputs
 from .model import Arrays, FlaxModel
 
@@ -132,7 +132,7 @@ def widened(returned: Any) -> Any:
     return jax.tree.map(widen, returned, is_leaf=lambda node: type(node) is dict)
 
 
-def loss_function(loss: Loss) -> Callable[..., Any]:
+def loss_function(loss: LossSpec) -> Callable[..., Any]:
     """`loss` as a function of a model's outputs and the labels."""
     if callable(loss.function):
         return loss.function

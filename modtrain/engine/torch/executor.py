@@ -12,9 +12,9 @@ import torch
 from ... import _cuda
 from ...errors import CallOrderError
 from ...symbol.lowering import Program
-from ..base import Capture, Engine, ExecutionMode, Executor, needs_out_grads
-from ..plan import Plan
+from ..base import Capture, DeviceExecutor, Engine, ExecutionMode, needs_out_grads
 from ..replica import Replica
+from ..shape_plan import ShapePlan
 from .cpu_graph.graph import CpuGraph, trace
 from .cpu_graph.kernels.build import is_supported
 from .cpu_graph.kernels.fusion import share_of_kernels, with_kernels
@@ -40,7 +40,7 @@ class Phase:
     """Why `runner` lacks some of the speed-ups that the policy chose."""
 
 
-class TorchExecutor(Executor):
+class TorchExecutor(DeviceExecutor):
     """Whatever is kept for each phase is keyed by whether that is training."""
 
     def __init__(
@@ -48,7 +48,7 @@ class TorchExecutor(Executor):
         engine: Engine,
         tuning: Tuning,
         replica: Replica,
-        plan: Plan,
+        plan: ShapePlan,
         grad_req: Mapping[str, str],
         usual: bool,
     ) -> None:
@@ -57,7 +57,9 @@ class TorchExecutor(Executor):
         self._on_gpu = replica.device.type == "cuda"
         self.programs = {training: self._program(training) for training in (False, True)}
         # Buckets get no kernels, which round differently: a resumed run may capture other buckets.
-        has_kernels = engine.allowance is None and tuning.dtype is torch.float32 and is_supported()
+        has_kernels = (
+            engine.bucket_budget is None and tuning.dtype is torch.float32 and is_supported()
+        )
         has_kernels &= engine.channels_last or is_worth_replaying(plan.activations)
         self.phases: dict[bool, Phase] = {}
         for training, program in self.programs.items():
@@ -192,7 +194,7 @@ class TorchExecutor(Executor):
         phase.runner = graph or phase.uncaptured
 
     def _cpu_graph(self, training: bool, speedups: Speedups, attempt: Callable[..., Any]) -> Runner:
-        budget = self.engine.allowance
+        budget = self.engine.bucket_budget
         if budget and not budget.may_capture(self, training, BUCKET_ACTIVATIONS):
             raise Ineligible("the graphs of other buckets have used up the memory budget")
         self._check_capturable()
@@ -216,7 +218,7 @@ class TorchExecutor(Executor):
         engine, tuning, device = self.engine, self._tuning, self.replica.device
         gpus = len({each for each in engine.devices if each.type == "cuda"}) if self._on_gpu else 0
         tuning.check_compilable(gpus)
-        if engine.allowance and not engine.allowance.may_compile(engine.bucket):
+        if engine.bucket_budget and not engine.bucket_budget.may_compile(engine.bucket):
             raise Ineligible("only the first few buckets are compiled")
         shapes = tuple(self.plan.inputs.values()), tuple(self.grad_req)
         with tuning.compiling(training, self.term is not None, shapes, device, gpus) as function:

@@ -7,9 +7,9 @@ import torch
 
 from ...symbol import Symbol, load_json
 from ...symbol.lowering import Program, lower
-from ..base import Executor
-from ..plan import Plan
+from ..base import DeviceExecutor
 from ..replica import Replica
+from ..shape_plan import ShapePlan
 from ..symbolic import SymbolEngine
 from .executor import TorchExecutor
 from .tuning import Backend, Tuning
@@ -27,12 +27,12 @@ class TorchEngine(SymbolEngine):
         self.programs = {mode: lower(self.symbol, training=mode) for mode in (False, True)}
 
     def bind(
-        self, replica: Replica, plan: Plan, grad_req: Mapping[str, str], *, usual: bool
-    ) -> Executor:
+        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+    ) -> DeviceExecutor:
         return SymbolExecutor(self, self.tuning, replica, plan, grad_req, usual)
 
-    def join(self, first: Any, bucket: str) -> None:
-        super().join(first, bucket)
+    def join_buckets(self, first: Any, bucket: str) -> None:
+        super().join_buckets(first, bucket)
         self.tuning.failures = first.tuning.failures
 
     def compile_function(

@@ -11,7 +11,7 @@ import torch
 from ..._cuda import to_device
 from ...batch.data_batch import DataBatch, DataDesc
 from ...batch.normalise import InputSpec
-from ...batch.split import split_rows
+from ...batch.rows import split_rows
 from ...context import Context, as_context, cpu, torch_device
 from ...ndarray import NDArray
 

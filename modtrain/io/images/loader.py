@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...batch.split import split_rows
+from ...batch.rows import split_rows
 from ...errors import FormatError, LabelError, ModtrainWarning
 from ..iterator import batch_at
 from .augment import ImageTransform

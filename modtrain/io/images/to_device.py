@@ -12,7 +12,7 @@ import torch
 
 from ... import _cuda
 from ...batch.data_batch import DataBatch, DataDesc
-from ...batch.split import split_rows
+from ...batch.rows import split_rows
 from ...context import Context, torch_device
 from ...ndarray import NDArray
 from .loader import HostBuffers, StagedBatch

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...._torch_private import observing_ops, schema
 from ....symbol.outline import Shape
-from ...plan import channels_last
+from ...shape_plan import channels_last
 from ..runners.base import DependsOnValues, as_tuple, check_values, leaves
 from ..runners.eager import EagerRunner
 

@@ -17,11 +17,11 @@ from ....context import Context, torch_device
 from ....symbol.labels import ClassLabel
 from ....symbol.lowering import Program
 from ....symbol.outline import Shape
-from ...base import Executor
-from ...losses import Loss, class_axis
+from ...base import DeviceExecutor
+from ...losses import LossSpec, class_axis
 from ...network import LossProbe, NetworkEngine, ShapeProbe, TensorSpecs, named_outputs
-from ...plan import Plan
 from ...replica import Replica
+from ...shape_plan import ShapePlan
 from ..cpu_graph.graph import CpuGraph, trace
 from ..executor import TorchExecutor
 from ..runners.base import DependsOnValues, Ineligible, Tensors
@@ -43,7 +43,7 @@ class TorchNetworkEngine(NetworkEngine):
     def __init__(
         self,
         model: nn.Module,
-        loss: Loss | None,
+        loss: LossSpec | None,
         contexts: Sequence[Context],
         compile: bool | str,
         precision: str,
@@ -73,8 +73,8 @@ class TorchNetworkEngine(NetworkEngine):
         return self._state
 
     def bind(
-        self, replica: Replica, plan: Plan, grad_req: Mapping[str, str], *, usual: bool
-    ) -> Executor:
+        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+    ) -> DeviceExecutor:
         self._is_bound = True
         return NetworkExecutor(self, self.tuning, replica, plan, grad_req, usual)
 
@@ -359,7 +359,7 @@ def _undone(
             tensor.copy_(values)
 
 
-def _loss_function(loss: Loss) -> Callable[..., Any]:
+def _loss_function(loss: LossSpec) -> Callable[..., Any]:
     """`loss` as a function of a model's outputs and the labels."""
     if callable(loss.function):
         return loss.function

@@ -76,7 +76,7 @@ class CudaGraphRunner:
         """The activations belong to the graphs' pool, and stay there."""
 
     def side_graph(self, key: Hashable, make: Callable[[Capture], T]) -> T | None:
-        """See `Executor.side_graph`."""
+        """See `DeviceExecutor.side_graph`."""
         if key not in self._side:
             self._wanted.append(key)
             if self._wanted.count(key) < 2:

@@ -11,7 +11,7 @@ from ..symbol.rows import RowFlow
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShapePlan:
     inputs: dict[str, Shape]
     """Data and labels as the graph takes them, labels that no batch gave included."""
     states: dict[str, Shape]

@@ -13,7 +13,7 @@ from ..context import Context
 from ..errors import UnsupportedError
 from ..symbol import Symbol, load
 from .base import Engine
-from .losses import Loss
+from .losses import LossSpec
 from .network import NetworkEngine
 
 Compile = Literal["auto", True, False]
@@ -43,7 +43,7 @@ def create_engine(model: Any, name: str | None, compile: Compile, precision: Pre
 
 def create_network_engine(
     model: Any,
-    loss: Loss | None,
+    loss: LossSpec | None,
     contexts: Sequence[Context],
     name: str | None,
     compile: Compile,
