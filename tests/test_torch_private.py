@@ -128,6 +128,6 @@ def test_no_other_file_names_one():
         Path(mx.__file__).parent,
         re.compile(r"(?<!\w)(torch|nn|jax)(\.\w+)*\._[a-zA-Z]"),
     )
-    files = set(root.rglob("*.py")) - set(root.glob("module/*"))
+    files = set(root.rglob("*.py"))
     found = {path.name for path in files if private.search(path.read_text())}
     assert found == {"_torch_private.py", "_cuda.py"}
