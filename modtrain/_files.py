@@ -2,16 +2,15 @@
 
 import gzip
 import io
+import json
 import os
 import secrets
 import shutil
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from .errors import FormatError, MissingFileError
 
@@ -20,7 +19,7 @@ StrPath = str | os.PathLike[str]
 Line = tuple[int, str]
 """A line's number, from 1, and its text. Any line end is given as a newline."""
 
-_BLOCK_BYTES = 2**18
+_CHUNK_CHARACTERS = 2**18
 _GZIP_MAGIC = b"\x1f\x8b"
 _SPREADSHEET_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -38,40 +37,28 @@ def line_location(path: StrPath, number: int) -> str:
     return f"'{os.fspath(path)}', line {number}"
 
 
-def read_lines(path: StrPath, max_length: int = sys.maxsize) -> Iterator[Line]:
-    """The lines of a text file, one at a time. See `read_line_chunks`."""
-    return chain.from_iterable(read_line_chunks(path, max_length))
+def read_lines(path: StrPath, max_length: int = -1) -> Iterator[Line]:
+    """The lines of a text file, one at a time. One over `max_length` comes in pieces."""
+    with _open_text(path) as text:
+        yield from enumerate(iter(lambda: text.readline(max_length), ""), 1)
 
 
-def read_line_chunks(path: StrPath, max_length: int = sys.maxsize) -> Iterator[list[Line]]:
-    """Stream a text file, plain or gzipped, some thousands of lines at a time.
+def read_line_chunks(path: StrPath) -> Iterator[list[Line]]:
+    """The same, some thousands at a time."""
+    with _open_text(path) as text:
+        number = 1
+        while lines := text.readlines(_CHUNK_CHARACTERS):
+            yield list(enumerate(lines, number))
+            number += len(lines)
 
-    It is decoded by the WHATWG standard: as its byte-order mark says, and otherwise as UTF-8.
-    Nothing is guessed. A byte that does not fit becomes U+FFFD, which is harmless in a header, and
-    which a reader of file names must refuse. A line over `max_length` may come in pieces.
+
+@contextmanager
+def _open_text(path: StrPath) -> Iterator[TextIO]:
+    """A file in UTF-8, UTF-16 or UTF-32, plain or gzipped.
+
+    A byte that does not fit becomes U+FFFD, which is harmless in a header, and which a reader of
+    file names must refuse.
     """
-    import webencodings
-
-    pieces, _ = webencodings.iter_decode(_read_blocks(path), "utf-8", errors="replace")
-    number, text = 1, ""
-    for piece in pieces:
-        text += piece
-        if number == 1 and "\0" in text[:2]:
-            raise FormatError(
-                f"{line_location(path, 1)}: this is not UTF-8 text, nor UTF-16 with a byte-order "
-                "mark. If it is the right file, save it as UTF-8."
-            )
-        # A CR at the very end may be the first half of a CRLF.
-        end = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1
-        if len(text) - end > max_length:
-            end = len(text)
-        lines = io.StringIO(text[:end], newline=None).readlines()
-        yield list(enumerate(lines, number))
-        number, text = number + len(lines), text[end:]
-    yield list(enumerate(io.StringIO(text, newline=None), number))
-
-
-def _read_blocks(path: StrPath) -> Iterator[bytes]:
     with open_to_read(path) as file:
         if file.peek(4).startswith(_SPREADSHEET_MAGIC):
             raise FormatError(
@@ -79,8 +66,7 @@ def _read_blocks(path: StrPath) -> Iterator[bytes]:
             )
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
         try:
-            while block := stream.read(_BLOCK_BYTES):
-                yield block
+            yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise FormatError(f"'{path}' is a truncated or damaged gzip file ({error})") from error
 

@@ -1,7 +1,6 @@
 """Every reader of text files gets its lines from `read_lines`."""
 
 import gzip
-import io
 
 import pytest
 
@@ -11,16 +10,11 @@ from modtrain.errors import FormatError
 TEXT = "café\r\n\r\n猫 😀\rform\ffeed\u2028\n\r\rlast"
 
 
-@pytest.mark.parametrize("block_bytes", [1, 2, 3, 5, 1000])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("ending", ["", "\r", "\r\n"])
-def test_lines_are_pythons_wherever_a_block_ends(
-    tmp_path, monkeypatch, block_bytes, encoding, ending
-):
-    monkeypatch.setattr("modtrain._files._BLOCK_BYTES", block_bytes)
-    content = (TEXT + ending).encode(encoding)
-    (tmp_path / "a.txt").write_bytes(content)
-    expected = io.TextIOWrapper(io.BytesIO(content), encoding)
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_has_the_same_lines_in_any_unicode_encoding(tmp_path, encoding, compress):
+    (tmp_path / "a.txt").write_bytes(compress(TEXT.encode(encoding)))
+    expected = ["café\n", "\n", "猫 😀\n", "form\ffeed\u2028\n", "\n", "\n", "last"]
     assert list(read_lines(tmp_path / "a.txt")) == list(enumerate(expected, 1))
 
 
@@ -31,10 +25,3 @@ def test_a_large_file_is_streamed(tmp_path, line):
     assert next(lines) == (1, "1,2\n")
     with pytest.raises(FormatError, match="truncated"):
         list(lines)
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
-def test_other_wide_encodings_are_refused_with_the_cure(tmp_path, encoding):
-    (tmp_path / "a.txt").write_text("1,2\n", encoding)
-    with pytest.raises(FormatError, match="a.txt', line 1: .*save it as UTF-8"):
-        list(read_lines(tmp_path / "a.txt"))

@@ -1,1 +1,1 @@
-"""A batch, whatever its iterator made of it: reading it, and splitting it over the devices."""
+"""A batch, whatever its iterator made of it: reading it, counting its rows, copying it."""

@@ -56,13 +56,13 @@ class ConcatenatedBatch:
         return tuple(array.shape[axis : axis + 1]) == (len(self._is_real),)
 
     def _join(self, shards: Sequence[Sequence[Any]], names: Sequence[str]) -> list[Any]:
-        busy = {place: shard for place, shard in enumerate(shards) if self.rows[place]}
-        if any(len(shard) != len(names) for shard in busy.values()):
+        active = {place: shard for place, shard in enumerate(shards) if self.rows[place]}
+        if any(len(shard) != len(names) for shard in active.values()):
             raise ShapeError(f"each batch in the list needs the arrays {list(names)}")
         joined = []
-        for name, arrays in zip(names, zip(*busy.values(), strict=True), strict=True):
+        for name, arrays in zip(names, zip(*active.values(), strict=True), strict=True):
             axis, shapes = self.inputs.axis(name), [as_tensor(array).shape for array in arrays]
-            for place, shape in zip(busy, shapes, strict=True):
+            for place, shape in zip(active, shapes, strict=True):
                 wanted = [self.rows[place] if i == axis else n for i, n in enumerate(shapes[0])]
                 if list(shape) != wanted:
                     raise ShapeError(

@@ -1,6 +1,6 @@
 """Reading whatever an iterator gave as one kind of batch.
 
-Only this code looks at whether a batch is a list, a dict or a `DataBatch`. All other is given a
+Only this code looks at whether a batch is a list, a dict or a `DataBatch`. Other code is given a
 `Batch`, whose `pre_sliced` tells whether the iterator has split it.
 """
 

@@ -98,8 +98,6 @@ class Replica:
         """Whether a backward pass, or a script that asked for the arrays, may have set them."""
         self.has_live_arrays = False
         """Whether a script has been given arrays through which it could watch a step."""
-        self.holds_average = False
-        """On the first device: whether the moving average stands in for the trained weights."""
 
     @cached_property
     def grads(self) -> FlatArrays:

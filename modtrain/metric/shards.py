@@ -70,7 +70,7 @@ def read_shards(
     """What a built-in metric measures on each device. Nothing is counted yet."""
     (metric, parents), readings = leaf, []
     for device, found in enumerate(outputs):
-        if found:  # A device that sat the step out may have no outputs at all.
+        if found:  # A device that skipped the batch may have no outputs at all.
             given = labels[device]
             if parents:
                 given, found = _seen_through(parents, given, found)

@@ -17,7 +17,8 @@ from ..errors import CallOrderError
 from ..io import ResizeIter
 from ..io.adapters.epoch_iterator import one_epoch
 from ..metric.shards import as_metric
-from ..module.params import DEFAULT_INITIALIZER, check_known
+from ..module.arguments import check_known
+from ..module.params import DEFAULT_INITIALIZER
 from . import arrays
 from .module_factory import input_names, module_for
 

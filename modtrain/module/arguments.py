@@ -6,12 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._validation import as_list, whole_number
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import as_descs
 from ..context import Context, as_context
-from ..errors import ModtrainWarning, ShapeError, lacking
+from ..errors import ModtrainWarning, ParameterError, ShapeError, lacking
+from ..ndarray.interop import as_tensor
 
 _UNSUPPORTED = {
     "group2ctxs": "placing parts of one graph on different devices",
@@ -66,6 +68,25 @@ def check_names(names: Collection[str], arg_names: Sequence[str], role: str) -> 
             f"{role} lists {unknown}, which the symbol does not have. "
             f"Its arguments are {list(arg_names) if 'param' in role else likely}."
         )
+
+
+def select(given: Mapping[str, Any] | None, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """Those of `names` that `given` has, as tensors."""
+    found = {name: given[name] for name in names if given and name in given}
+    return {name: torch.atleast_1d(as_tensor(value)) for name, value in found.items()}
+
+
+def check_known(given: Mapping[str, Any] | None, names: Collection[str], kind: str) -> None:
+    """Refuse a name that the model lacks."""
+    if extra := [name for name in given or () if name not in names]:
+        raise ParameterError(
+            f"the model has no {kind} called {listed(extra)}. Pass allow_extra=True to ignore such."
+        )
+
+
+def listed(names: Sequence[str]) -> str:
+    some = ", ".join(f"'{name}'" for name in names[:6])
+    return some if len(names) <= 6 else f"{some} and {len(names) - 6} more"
 
 
 def grad_req(

@@ -15,7 +15,7 @@ from ..batch.concat import concatenate_outputs
 from ..batch.data_batch import DataBatch, DataDesc
 from ..batch.normalise import Batch, InputSpec, as_descs, is_array, read_batch
 from ..batch.rows import describe_source
-from ..callback import Run
+from ..callback import BatchEndParam, Run  # noqa: F401  (scripts import it from here)
 from ..callback.base import Record, sort_callbacks
 from ..checkpoint import read_params, write_params
 from ..errors import CallOrderError, ModtrainWarning
@@ -106,7 +106,7 @@ class BaseModule:
         if eval_every and eval_data is train_data and hasattr(train_data, "next"):
             raise ValueError("with eval_every, eval_data needs an iterator of its own")
         is_given = kvstore is not DEFAULT_KVSTORE
-        process_group = as_kvstore(kvstore)._workers if is_given else self._process_group
+        process_group = as_kvstore(kvstore)._workers if is_given else self._workers
         metric = scope["eval_metric"] = as_metric(eval_metric)
         evaluator = Evaluator(
             eval_data,
@@ -146,7 +146,7 @@ class BaseModule:
             self.init_optimizer(
                 kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params, **options
             )
-        elif is_tuned or options or process_group is not self._process_group:
+        elif is_tuned or options or process_group is not self._workers:
             self._retune_optimizer(kvstore, optimizer, optimizer_params, **options)
 
         batch_end = as_list(batch_end_callback) + functions
@@ -397,7 +397,7 @@ class BaseModule:
         return []
 
     @property
-    def _process_group(self) -> ProcessGroup:
+    def _workers(self) -> ProcessGroup:
         parts = self._model_parts() if self.optimizer_initialized else []
         return parts[0].update.process_group if parts else SINGLE_PROCESS
 

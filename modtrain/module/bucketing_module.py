@@ -228,7 +228,7 @@ class BucketingModule(BaseModule):
         """Step the current bucket's parameters; or all, if other buckets may share in the step."""
         self._require("update", params=True, optimizer=True)
         default = self._buckets.default
-        is_alone = default._param_update.options.accumulate == self._process_group.size == 1
+        is_alone = default._param_update.options.accumulate == self._workers.size == 1
         (self._curr_module if is_alone and self._unused_params() else default).update()
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:

@@ -22,7 +22,7 @@ from ..parallel.communicator import Communicator
 from ..parallel.data_parallel import DataParallel
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, with_rows
-from . import arguments, params
+from . import arguments
 
 __all__ = ["DataParallelExecutorGroup"]
 
@@ -119,7 +119,11 @@ class DataParallelExecutorGroup(DataParallel):
         allow_extra: bool = False,
     ) -> None:
         """Copy these values to every device: all of them or, if one does not fit, none."""
-        params.write(self, arg_params, aux_params, allow_extra)
+        if not allow_extra:
+            arguments.check_known(arg_params, self.arg_names, "parameter")
+            arguments.check_known(aux_params, self.aux_names, "auxiliary state")
+        args = arguments.select(arg_params, self.param_names)
+        self.write_params(args, arguments.select(aux_params, self.aux_names))
 
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
         """Copies of each state: joined along its first axis, or one for each device."""

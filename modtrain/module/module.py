@@ -123,7 +123,7 @@ class Module(BaseModule):
         self._states_to_load: dict[str, Any] | None = None
         self._preload_opt_states: StrPath | None = None
         self._monitor_hooks: list[monitoring.MonitorHook] = []
-        self._has_warned_of_padding = self._drops_last_layer = False
+        self._has_warned_of_padding = self._is_averaged = self._drops_last_layer = False
 
     @staticmethod
     def load(
@@ -364,8 +364,12 @@ class Module(BaseModule):
         self._require("averaged", optimizer=True)
         if not self._param_update.options.ema:
             raise CallOrderError("pass ema= to fit() or init_optimizer() before averaged()")
-        with self._param_update.averaged(self._exec_group):
-            yield
+        was_averaged, self._is_averaged = self._is_averaged, True
+        try:
+            with self._param_update.averaged(self._exec_group):
+                yield
+        finally:
+            self._is_averaged = was_averaged
 
     def borrow_optimizer(self, shared_module: Module) -> None:
         """Use the optimizer of a module whose parameters this one shares."""
@@ -569,7 +573,7 @@ class Module(BaseModule):
         self._kvstore = store
 
     def _model_parts(self) -> list[ModelPart]:
-        return [ModelPart(self._exec_group, self._param_update)]
+        return [ModelPart(self._exec_group, self._param_update, self.averaged)]
 
     def _sole_reader(self) -> DataParallel | None:
         steps = self.prepare, self.forward_backward, self.forward, self.update_metric
@@ -579,12 +583,13 @@ class Module(BaseModule):
         group, update = self._exec_group, self._param_update
         if (step := self._engine.fused_train_step(update.updater)) is None:
             return False
-        is_watched = group.hooks or any(replica.has_live_arrays for replica in group.replicas)
-        is_overridden = not are_built_in(
-            self.forward_backward, self.forward, self.backward, self.update
-        )
+        has_live_arrays = any(replica.has_live_arrays for replica in group.replicas)
+        is_watched = has_live_arrays or group.hooks or self.inputs_need_grad
+        steps = self.forward_backward, self.forward, self.backward, self.update, group.forward
         is_edited = self._is_averaged or (self._network is not None and self._network.is_written())
-        if is_watched or is_overridden or is_edited or not update.is_optimizer_alone(group):
+        if is_watched or is_edited or not are_built_in(*steps):
+            return False
+        if not update.is_optimizer_alone(group):
             return False
         with self._engine.stepping():
             group.run_fused(data_batch, step)
@@ -627,10 +632,6 @@ class Module(BaseModule):
             # A PyTorch or Flax model has had its own weights since `bind`.
             self.params_initialized |= params and self.binded and self._network is not None
             super()._require(action, params=params, optimizer=optimizer)
-
-    @property
-    def _is_averaged(self) -> bool:
-        return self._exec_group.replicas[0].holds_average
 
     def _fixed(self) -> list[str]:
         return self._fixed_param_names + (self._network.frozen() if self._network else [])

@@ -4,7 +4,7 @@ A PyTorch or Flax model holds weights of its own, which are kept in step with th
 """
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from ..engine.network import NetworkEngine
 from ..errors import ModtrainWarning, ParameterError
 from ..initializer import Uniform, initialize
 from ..ndarray import NDArray
-from ..ndarray.interop import as_tensor
-from ..parallel.data_parallel import DataParallel
 from ..parallel.scatter_gather import Tensors
+from .arguments import listed, select
+from .executor_group import DataParallelExecutorGroup
 
 DEFAULT_INITIALIZER = Uniform(0.01)
 
@@ -24,53 +24,55 @@ Given = Mapping[str, Any] | None
 
 
 def assign(
-    group: DataParallel, initializer: Any, args: Given, aux: Given, allow_missing: bool
+    group: DataParallelExecutorGroup, initializer: Any, args: Given, aux: Given, allow_missing: bool
 ) -> None:
     """Set every parameter and state from `args` and `aux`, or in their absence by `initializer`."""
     group.engine.wait()
     may_start = initializer is not None
     if group.engine.graph is None:
         # A `state_dict` has both kinds, and a network has values of its own.
-        aux, may_start = aux or (args if select(args, group.engine.aux_names) else None), True
+        aux, may_start = aux or (args if select(args, group.aux_names) else None), True
         initializer = None if initializer is DEFAULT_INITIALIZER else initializer
     values = []
-    for names, given in ((group.param_names, args), (group.engine.aux_names, aux)):
+    for names, given in ((group.param_names, args), (group.aux_names, aux)):
         found = select(given, names)
         missing = sorted(name for name in names if name not in found)
         if missing and not allow_missing and (given is not None or not may_start):
             raise ParameterError(
-                f"no value was given for {_listed(missing)}. Pass allow_missing=True to go on "
+                f"no value was given for {listed(missing)}. Pass allow_missing=True to go on "
                 "without, and an initializer to start such afresh."
             )
         values.append(found | _drawn(group, missing, initializer))
-    group.write_params(values[0], values[1])
+    group.set_params(values[0], values[1])
 
 
-def warn_of_extras(group: DataParallel, args: Given, drops_last_layer: bool) -> None:
+def warn_of_extras(group: DataParallelExecutorGroup, args: Given, drops_last_layer: bool) -> None:
     """A deeper network's checkpoint has a value for every name of a shallower one."""
     model = group.engine.model
     if group.engine.graph is not None or not args:
         return
     # A tied parameter has further names.
     aliases = model.state_dict() if isinstance(model, torch.nn.Module) else ()
-    known = {*group.param_names, *group.engine.aux_names, *aliases}
+    known = {*group.param_names, *group.aux_names, *aliases}
     extras = [name for name in args if name not in known]
     if len({name.rpartition(".")[0] for name in extras}) > drops_last_layer:
-        message = f"the model has no use for {_listed(extras)}. Are these another model's weights?"
+        message = f"the model has no use for {listed(extras)}. Are these another model's weights?"
         warnings.warn(message, ModtrainWarning, stacklevel=3)
 
 
-def assign_some(group: DataParallel, args: Given, aux: Given, allow_extra: bool) -> None:
+def assign_some(
+    group: DataParallelExecutorGroup, args: Given, aux: Given, allow_extra: bool
+) -> None:
     """Set just these."""
     args, aux = dict(args or {}), dict(aux or {})
     if group.engine.graph is None:
-        aux = {name: args.pop(name) for name in group.engine.aux_names if name in args} | aux
+        aux = {name: args.pop(name) for name in group.aux_names if name in args} | aux
         aux = {name: value for name, value in aux.items() if name not in args}
-    write(group, args, aux, allow_extra)
+    group.set_params(args, aux, allow_extra)
 
 
 def without_last_layer(
-    group: DataParallel, initializer: Any, args: Given, aux: Given
+    group: DataParallelExecutorGroup, initializer: Any, args: Given, aux: Given
 ) -> tuple[Given, Given]:
     """`args` and `aux` with new values for the last layer: drawn, or else those that it has."""
     names = group.engine.last_layer(group.param_names)
@@ -78,24 +80,16 @@ def without_last_layer(
         initializer = None
     held = {name: value for kind in group.read_params() for name, value in kind.items()}
     fresh = {name: held[name] for name in names} | _drawn(group, names, initializer)
-    if group.engine.graph is None and not aux and select(args, group.engine.aux_names):
+    if group.engine.graph is None and not aux and select(args, group.aux_names):
         aux = args
     args, aux = (
         None if given is None else {**given, **select(fresh, own)}
-        for given, own in ((args, group.param_names), (aux, group.engine.aux_names))
+        for given, own in ((args, group.param_names), (aux, group.aux_names))
     )
     return args, aux
 
 
-def write(group: DataParallel, args: Given, aux: Given, allow_extra: bool) -> None:
-    """Copy these values to every device."""
-    if not allow_extra:
-        check_known(args, group.engine.arg_names, "parameter")
-        check_known(aux, group.engine.aux_names, "auxiliary state")
-    group.write_params(select(args, group.param_names), select(aux, group.engine.aux_names))
-
-
-def take_from_model(group: DataParallel, *, only_edits: bool) -> None:
+def take_from_model(group: DataParallelExecutorGroup, *, only_edits: bool) -> None:
     """Give the devices the model's values: all, or those that the user has changed in it."""
     engine = group.engine
     if isinstance(engine, NetworkEngine) and ((edited := engine.edited()) or not only_edits):
@@ -111,11 +105,11 @@ def take_from_model(group: DataParallel, *, only_edits: bool) -> None:
                 ModtrainWarning,
                 stacklevel=4,
             )
-        write(group, params, aux, allow_extra=False)
+        group.set_params(params, aux)
         give_to_model(group)
 
 
-def give_to_model(group: DataParallel, values: Sequence[Any] = ()) -> None:
+def give_to_model(group: DataParallelExecutorGroup, values: Sequence[Any] = ()) -> None:
     """Give the model the devices' values, which a caller that has read them passes on."""
     if isinstance(group.engine, NetworkEngine):
         group.engine.publish(*(values or group.read_params()))
@@ -129,27 +123,7 @@ def by_name(engine: Engine, args: Any, aux: Any) -> tuple[Any, Any]:
     return args, aux
 
 
-def select(given: Mapping[str, Any] | None, names: Sequence[str]) -> Tensors:
-    """Those of `names` that `given` has, as tensors."""
-    found = {name: given[name] for name in names if given and name in given}
-    return {name: torch.atleast_1d(as_tensor(value)) for name, value in found.items()}
-
-
-def check_known(given: Mapping[str, Any] | None, names: Collection[str], kind: str) -> None:
-    """Refuse a name that the model lacks."""
-    if extra := [name for name in given or () if name not in names]:
-        raise ParameterError(
-            f"the model has no {kind} called {_listed(extra)}. "
-            "Pass allow_extra=True to ignore such."
-        )
-
-
-def _listed(names: Sequence[str]) -> str:
-    some = ", ".join(f"'{name}'" for name in names[:6])
-    return some if len(names) <= 6 else f"{some} and {len(names) - 6} more"
-
-
-def _drawn(group: DataParallel, names: Sequence[str], initializer: Any) -> Tensors:
+def _drawn(group: DataParallelExecutorGroup, names: Sequence[str], initializer: Any) -> Tensors:
     if initializer is None or not names:
         return {}
     engine, first = group.engine, group.replicas[0]

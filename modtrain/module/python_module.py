@@ -9,9 +9,9 @@ from typing import Any
 from .._optional import is_mxnet
 from .._validation import as_list
 from ..batch.concat import ConcatenatedBatch
+from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, as_descs, read_batch
 from ..errors import CallOrderError, LabelError, ShapeError, UnsupportedError
-from ..io import DataDesc
 from ..metric.shards import update_from_shards
 from ..ndarray import NDArray
 from ..ndarray import array as as_ndarray

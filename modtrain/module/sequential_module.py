@@ -16,10 +16,11 @@ from ..kvstore import as_kvstore
 from ..parallel.optimizer_config import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS, is_instance
 from ..parallel.update import ParameterUpdate
 from ..training.protocol import ModelPart
+from .arguments import check_known
 from .base_module import BaseModule
 from .bucketing_module import BucketingModule
 from .module import Module
-from .params import DEFAULT_INITIALIZER, check_known
+from .params import DEFAULT_INITIALIZER
 from .python_module import PythonModule, update_metric_without_padding
 
 __all__ = ["SequentialModule"]
@@ -175,7 +176,7 @@ class SequentialModule(BaseModule):
 
     def update(self) -> None:
         self._require("update", params=True, optimizer=True)
-        with ParameterUpdate.jointly([update for _, update in self._model_parts()]):
+        with ParameterUpdate.jointly([part.update for part in self._model_parts()]):
             for module in self._modules:
                 module.update()
 
@@ -256,7 +257,7 @@ class SequentialModule(BaseModule):
                     f"{wanted[0]} cannot cover the parameters that a {type(module).__name__} keeps"
                 )
         # Distinct indices, so that one optimizer can serve all the modules.
-        models, names = [model for model, _ in self._model_parts()], dict[int, str]()
+        models, names = [part.model for part in self._model_parts()], dict[int, str]()
         for model in models:
             model.first_index = models[0].first_index + len(names)
             names |= model.indexed_names

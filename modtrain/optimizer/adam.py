@@ -18,7 +18,7 @@ __all__ = ["FTML", "Adam", "AdamW", "Adamax", "Nadam"]
 _LATE = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
 
 
-class MomentRule(Rule):
+class AdamFamilyRule(Rule):
     """A rule with a moving mean of the gradient and one of its size."""
 
     def __init__(self, beta1: float, beta2: float, **kwargs: Any) -> None:
@@ -34,7 +34,7 @@ class MomentRule(Rule):
 
 
 @built_in
-class Adam(MomentRule):
+class Adam(AdamFamilyRule):
     """Adam, with weight decay in the gradient and bias correction in the rate::
 
         g = clip(rescale_grad * grad + wd * weight)
@@ -69,7 +69,7 @@ class Adam(MomentRule):
 
 
 @built_in
-class AdamW(MomentRule):
+class AdamW(AdamFamilyRule):
     """Adam with decoupled weight decay, as `torch.optim.AdamW` has it::
 
         g = clip(rescale_grad * grad)
@@ -105,7 +105,7 @@ class AdamW(MomentRule):
 
 
 @built_in
-class Adamax(MomentRule):
+class Adamax(AdamFamilyRule):
     """Adam with a fading maximum in place of the root mean square::
 
         g = clip(rescale_grad * grad + wd * weight)
@@ -134,7 +134,7 @@ class Adamax(MomentRule):
 
 
 @built_in
-class Nadam(MomentRule):
+class Nadam(AdamFamilyRule):
     """Adam with Nesterov's momentum, `mu(t) = beta1 * (1 - 0.96**(t * schedule_decay) / 2)`::
 
         g = clip(rescale_grad * grad + wd * weight)
@@ -181,7 +181,7 @@ class Nadam(MomentRule):
 
 
 @built_in
-class FTML(MomentRule):
+class FTML(AdamFamilyRule):
     """Follow the moving leader::
 
         g = clip(rescale_grad * grad + wd * weight)

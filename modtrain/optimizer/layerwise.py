@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import foreach, norms
-from .adam import MomentRule
+from .adam import AdamFamilyRule
 from .base import Index
 from .rules import MomentumRule, Step, built_in, complement
 
@@ -77,7 +77,7 @@ class LARS(MomentumRule):
 
 
 @built_in
-class LAMB(MomentRule):
+class LAMB(AdamFamilyRule):
     """Adam's direction, with each parameter's step in proportion to its norm::
 
         g = clip(rescale_grad * grad)

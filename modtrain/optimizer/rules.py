@@ -25,6 +25,7 @@ def built_in(klass: C) -> C:
 class Step(NamedTuple):
     """Update number `t` of the parameter at `index`, and of the rest of its parameter group.
 
+    `lr` and `wd` include the schedule and the parameter's multipliers.
     `sizes` cuts a group into its parameters. It is None for one parameter in its own shape.
     """
 
@@ -48,10 +49,14 @@ class Rule(Optimizer):
 
     @property
     def _num_states(self) -> int:
+        """How many tensors of the weight's shape it keeps."""
         raise NotImplementedError
 
     def _apply(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], step: Step) -> None:
-        """Make one update in place, leaving `grad` as it is and zero padding zero."""
+        """Make one update in place, leaving `grad` as it is and zero padding zero.
+
+        Rescaling, clipping and weight decay are yet to be done: see `_gradient`.
+        """
         raise NotImplementedError
 
     def _kind_of(self, index: Index) -> Hashable:

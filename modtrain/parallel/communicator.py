@@ -19,7 +19,7 @@ class Communicator:
 
     def __init__(self, devices: Sequence[torch.device], process_group: ProcessGroup) -> None:
         self.process_group = process_group
-        self._on_nccl = len(devices) if len(devices) > 1 and _nccl_works(devices) else 0
+        self._on_nccl = list(devices) if len(devices) > 1 and _nccl_works(devices) else []
         self._total: Tensor | None = None
 
     def reduce(self, buffers: Sequence[Tensor]) -> Tensor:
@@ -27,9 +27,9 @@ class Communicator:
         first, *others = buffers
         if not others:
             return first
-        if self._total is None:
+        if self._total is None or self._total.device != first.device:
             self._total = torch.empty_like(first)
-        if len(buffers) <= self._on_nccl:
+        if self._uses_nccl(buffers):
             _cuda.nccl_sum(buffers, self._total)
             return self._total
         torch.add(first, others[0].to(first.device), out=self._total)
@@ -45,20 +45,15 @@ class Communicator:
         """Copy the first buffer over the others: this process's, or that of rank 0."""
         if from_rank_zero:
             self.process_group.broadcast(buffers[0])
-        if 1 < len(buffers) <= self._on_nccl:
+        if len(buffers) > 1 and self._uses_nccl(buffers):
             _cuda.nccl_broadcast(buffers)
         else:
             for other in buffers[1:]:
                 other.copy_(buffers[0])
 
-    def average(self, buffers: Sequence[Tensor]) -> None:
-        """Replace each buffer with the mean over all processes' devices, by way of the host."""
-        own = [buffer.to("cpu", copy=True) for buffer in buffers]
-        average = mean(
-            [each for some in self.process_group.all_gather_object(own) for each in some]
-        )
-        for buffer in buffers:
-            buffer.copy_(average)
+    def _uses_nccl(self, buffers: Sequence[Tensor]) -> bool:
+        # A module that has borrowed an optimizer may have fewer devices, or others.
+        return [buffer.device for buffer in buffers] == self._on_nccl[: len(buffers)]
 
 
 class GradientReducer:
@@ -100,12 +95,6 @@ class GradientReducer:
         wait_for_total()
         wait_for_weight()
         return total.div_(weight.clamp(min=1).float())
-
-
-def mean(flats: Sequence[Tensor]) -> Tensor:
-    """The mean of the devices' buffers. Where they agree, rounding does not move the value."""
-    stacked = torch.stack(list(flats))
-    return stacked[0].where((stacked == stacked[0]).all(0), stacked.mean(0))
 
 
 def _nccl_works(devices: Sequence[torch.device]) -> bool:

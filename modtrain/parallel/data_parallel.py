@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._cuda import to_device
+from .._distributed import ProcessGroup
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, is_array, read_batch
 from ..batch.rows import count_rows, shard_shapes, split_rows
@@ -22,7 +23,7 @@ from ..engine.transfer import fill
 from ..errors import CallOrderError, LabelError, ParameterError, ShapeError
 from ..ndarray.interop import as_tensor
 from . import metrics
-from .communicator import Communicator, mean
+from .communicator import Communicator
 from .executor_cache import ExecutorCache
 from .label_check import LabelCheck
 from .scatter_gather import BatchSplit, Tensors, unpack
@@ -104,6 +105,7 @@ class DataParallel:
         self.execs = [cache.executor(device, shapes) for device, shapes in enumerate(usual)]
         self._cache, self.replicas, self.inputs = cache, list(cache.replicas), inputs
         self.bound_descs, self.bound_rows, self.batch_size = (data, labels), rows, sum(rows)
+        self.devices = [replica.device for replica in self.replicas]
         self.row_flow = self.execs[0].plan.rows
         self.split = cache.split((False, [(0, [desc.shape for desc in (*data, *labels)])]))
         """Of the last batch, or else of the bound one."""
@@ -183,10 +185,6 @@ class DataParallel:
         self._last_pass, self._has_input_grads = None, False
 
     @property
-    def devices(self) -> list[torch.device]:
-        return [replica.device for replica in self.replicas]
-
-    @property
     def indexed_names(self) -> dict[int, str]:
         """The parameters, by the index that the optimizer knows them by."""
         return dict(enumerate(self.param_names, self.first_index))
@@ -205,7 +203,7 @@ class DataParallel:
         first = self.replicas[0]
         # One transfer for each buffer, not one for each array.
         params = [buffer.cpu() for buffer in first.params.buffers]
-        aux = mean([buffer.cpu() for buffer in self._aux_buffers])
+        aux = _mean([buffer.cpu() for buffer in self._aux_buffers])
         return first.params.copies(params, self.param_names), first.aux.copies(
             [aux], self.engine.aux_names
         )
@@ -244,17 +242,17 @@ class DataParallel:
         for buffers in zip(*held, strict=True):
             communicator.broadcast(buffers, from_rank_zero=True)
 
-    def average_aux(self, communicator: Communicator) -> None:
+    def average_aux(self, process_group: ProcessGroup) -> None:
         """Give every device of every process the mean of their BatchNorm statistics."""
-        self.engine.wait()
-        communicator.average(self._aux_buffers)
+        everyones = process_group.all_gather_object(self._read_aux())
+        self._write_aux([_mean([each for some in everyones for each in some])] * len(self.replicas))
 
     @contextmanager
-    def aux_averaged(self, communicator: Communicator) -> Iterator[None]:
+    def aux_averaged(self, process_group: ProcessGroup) -> Iterator[None]:
         """`average_aux`, and after `with`, each device has its own statistics again."""
         own = self._read_aux()
         try:
-            communicator.average(self._aux_buffers)
+            self.average_aux(process_group)
             yield
         finally:
             self._write_aux(own)
@@ -272,13 +270,12 @@ class DataParallel:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """It is passed over unless it is of as many devices. The mean then has to do."""
-        if len(state["aux"]) == len(self.replicas):
-            self._write_aux(state["aux"])
-            self.load_executors_state_dict(state["executors"])
-            for replica, carried in zip(self.replicas, state["carried"], strict=True):
-                for key, value in carried.items():
-                    replica.carried.setdefault(key, value.to(replica.device)).copy_(value)
+        """Take up the `state_dict` of as many devices."""
+        self._write_aux(state["aux"])
+        self.load_executors_state_dict(state["executors"])
+        for replica, carried in zip(self.replicas, state["carried"], strict=True):
+            for key, value in carried.items():
+                replica.carried.setdefault(key, value.to(replica.device)).copy_(value)
 
     def executors_state_dict(self) -> list[Any]:
         """What decides each shape's execution mode, and so how a resumed run rounds."""
@@ -369,3 +366,9 @@ class DataParallel:
     def _write_aux(self, values: Sequence[Tensor]) -> None:
         for buffer, own in zip(self._aux_buffers, values, strict=True):
             buffer.copy_(own)
+
+
+def _mean(flats: Sequence[Tensor]) -> Tensor:
+    """The mean of the devices' buffers. Where they agree, rounding does not move the value."""
+    stacked = torch.stack(list(flats))
+    return stacked[0].where((stacked == stacked[0]).all(0), stacked.mean(0))

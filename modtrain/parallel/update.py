@@ -1,4 +1,4 @@
-"""From the devices' gradients to new weights: reduce, unscale, inspect, clip, apply, average."""
+"""From the devices' gradients to new weights: reduce, check, clip, apply, broadcast, average."""
 
 from __future__ import annotations
 
@@ -107,12 +107,12 @@ class ParameterUpdate:
     def _submit(self, model: DataParallel, gradients: Tensor) -> None:
         self._follow(model)
         if self._joint is None:
-            self._apply([_DueStep(self, model, gradients)])
+            self._finish_steps([_DueStep(self, model, gradients)])
         else:
             self._joint.append(_DueStep(self, model, gradients))
 
     @staticmethod
-    def _apply(steps: Sequence[_DueStep]) -> None:
+    def _finish_steps(steps: Sequence[_DueStep]) -> None:
         """The rest of the update. A chain's gradients count as one vector: all step, or none."""
         # Backward has unscaled the gradients. An overflow lowers the scale, and skips the step.
         overflowed = is_excused = None
@@ -164,7 +164,7 @@ class ParameterUpdate:
             for update in updates:
                 update._joint = None
         if steps:
-            ParameterUpdate._apply(steps)
+            ParameterUpdate._finish_steps(steps)
 
     @property
     def process_group(self) -> ProcessGroup:
@@ -189,21 +189,20 @@ class ParameterUpdate:
     @contextmanager
     def averaged(self, model: DataParallel) -> Iterator[None]:
         """Within `with`, the devices hold the moving average of the weights, if there is one."""
-        first, weights = model.replicas[0], [replica.params.flat for replica in model.replicas]
+        weights = [replica.params.flat for replica in model.replicas]
 
-        def hold(values: Tensor, is_average: bool) -> None:
+        def hold(values: Tensor) -> None:
             model.engine.wait()
             weights[0].copy_(values)
             self.communicator.broadcast(weights)
-            first.holds_average = is_average
 
         model.engine.wait()
-        trained, was_average = weights[0].clone(), first.holds_average
+        trained = weights[0].clone()
         try:
-            hold(self._ema.flat if self._ema else trained, True)
+            hold(self._ema.flat if self._ema else trained)
             yield
         finally:
-            hold(trained, was_average)
+            hold(trained)
 
     def reconfigured(
         self,
@@ -286,7 +285,7 @@ class ParameterUpdate:
 
     @property
     def _uses_gradients_as_they_are(self) -> bool:
-        """Otherwise the reducer needs a buffer of its own, as the devices' are the script's."""
+        """Whether nothing adds to them or clips them, which would need the reducer's buffer."""
         options = self.options
         return options.accumulate == self.process_group.size == 1 and options.clip_norm == math.inf
 

@@ -25,7 +25,7 @@ def read_rows(
     becomes a `FormatError` with the file and the line. `columns` describes them, for errors.
     """
     separator, is_first = None, True
-    for number, line in read_lines(path, _MAX_LINE_LENGTH):
+    for number, line in read_lines(path, _MAX_LINE_LENGTH + 1):
         try:
             _check_text(line)
             if not line.strip().strip(_SEPARATORS):

@@ -116,12 +116,12 @@ class Checkpointer:
             "feed": self._loader.state_dict(),
             "validation": self._evaluator.state_dict(),
             "metric": metric_state_dict(run.metric),
-            "devices": [model.state_dict() for model, _ in parts],
+            "devices": [part.model.state_dict() for part in parts],
             "buckets": module._buckets_state_dict(),
         }
         with ExitStack() as stack:
-            for model, update in parts:
-                stack.enter_context(model.aux_averaged(update.communicator))
+            for part in parts:
+                stack.enter_context(part.model.aux_averaged(self._process_group))
             args, aux = ({n: as_tensor(a) for n, a in d.items()} for d in module.get_params())
         # Frozen, as a user's metric may not pickle, and a GPU's tensors would start it here.
         workers = self._process_group.all_gather_object(freeze(of_this_worker))
@@ -129,7 +129,7 @@ class Checkpointer:
             **{name: getattr(run, name) for name in _PROGRESS},
             "arg": args,
             "aux": aux,
-            "optimizers": [update.state_dict(model) for model, update in parts],
+            "optimizers": [part.update.state_dict(part.model) for part in parts],
             "callbacks": callbacks_state_dict(self._callbacks),
             "workers": list(map(thaw, workers)),
         }
@@ -156,8 +156,11 @@ class Checkpointer:
         if self._loader.is_resumed:
             load_metric_state_dict(run.metric, own["metric"])
         if same_workers:
-            for (model, _), state in zip(parts, own["devices"], strict=True):
-                model.load_state_dict(state)
+            # On other devices than before, the mean of the statistics has to do.
+            pairs = list(zip((part.model for part in parts), own["devices"], strict=True))
+            if all(len(model.replicas) == len(state["aux"]) for model, state in pairs):
+                for model, state in pairs:
+                    model.load_state_dict(state)
             module._load_buckets_state_dict(own.get("buckets"))
             # The loader has set it too, but binding and initialising have drawn from it since.
             random.set_state(own["feed"]["random"])

@@ -50,12 +50,12 @@ def read_batches(
         for item in fetch():
             note_wait(time.perf_counter() - asked)
             batch = module._read(item, labels_optional=labels_optional)
-            if own_samples := batch.samples():
+            if batch.samples():
                 batch = module._rows_to_run(batch)
                 module.prepare(batch.source)
                 if reader:
                     reader.next_batch = NextBatch(batch, are_handed_over)
-                yield batch, process_group.all_reduce_counts(own_samples)[0]
+                yield batch, process_group.all_reduce_counts(batch.samples())[0]
             asked = time.perf_counter()
         note_wait(time.perf_counter() - asked)
     while samples := process_group.all_reduce_counts(0)[0]:

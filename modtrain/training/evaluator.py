@@ -16,7 +16,7 @@ from .data import read_batches
 from .protocol import TrainableModule, are_built_in, update_metric
 
 # `fit` cannot tell `score` by an argument: an override may know MXNet's alone.
-_validating_with: ContextVar[ProcessGroup] = ContextVar("validating_with", default=SINGLE_PROCESS)
+_is_distributed = ContextVar("is_distributed", default=False)
 
 
 def evaluate(
@@ -33,7 +33,8 @@ def evaluate(
     scope: dict[str, Any],
 ) -> None:
     """Count one epoch of `source` in `metric`. MXNet's callbacks find `scope` as their `locals`."""
-    process_group = current_group() if across_workers else _validating_with.get()
+    process_group = module._workers if _is_distributed.get() else SINGLE_PROCESS
+    process_group = current_group() if across_workers else process_group
     metric.reset()
     distributed, nbatch = DistributedMetric(metric, process_group), 0
     batches = read_batches(
@@ -47,7 +48,7 @@ def evaluate(
         for callback in callbacks:
             callback(BatchEndParam(epoch, nbatch, metric, scope | {"nbatch": nbatch}))
 
-    with _scoring_with(SINGLE_PROCESS):  # A callback's own call of `score` is local again.
+    with _scoring(distributed=False):  # A callback's own call of `score` is local again.
         for batch, _ in batches:
             scope["eval_batch"] = batch and batch.source
             if batch is not None:
@@ -95,7 +96,7 @@ class Evaluator:
         # Only what is needed is passed, as an override of `score` may know MXNet's arguments alone.
         extras: dict[str, Any] = {"num_batch": self._batches} if self._batches else {}
         started = time.perf_counter()
-        with _scoring_with(self._process_group):
+        with _scoring(distributed=self._process_group.size > 1):
             scores = run.module.score(
                 () if self._source is None else self._source,
                 self.metric,
@@ -140,9 +141,9 @@ def _names(metric: Any) -> list[str]:
 
 
 @contextmanager
-def _scoring_with(process_group: ProcessGroup) -> Iterator[None]:
-    token = _validating_with.set(process_group)
+def _scoring(*, distributed: bool) -> Iterator[None]:
+    token = _is_distributed.set(distributed)
     try:
         yield
     finally:
-        _validating_with.reset(token)
+        _is_distributed.reset(token)

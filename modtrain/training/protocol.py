@@ -1,7 +1,10 @@
 """What the loops ask of a module: its public steps, and a few things that MXNet's API lacks."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from .._distributed import ProcessGroup
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch
 from ..parallel.data_parallel import DataParallel
@@ -13,6 +16,8 @@ class ModelPart(NamedTuple):
 
     model: DataParallel
     update: ParameterUpdate
+    averaged: Callable[[], AbstractContextManager[None]]
+    """Its module's method of that name."""
 
 
 class TrainableModule(Protocol):
@@ -30,6 +35,8 @@ class TrainableModule(Protocol):
     def get_params(self) -> tuple[dict[str, Any], dict[str, Any]]: ...
     def set_params(self, arg_params: Any, aux_params: Any) -> None: ...
 
+    @property
+    def _workers(self) -> ProcessGroup: ...
     def _describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]: ...
     def _read(self, source: Any, *, labels_optional: bool = True) -> Batch: ...
     def _rows_to_run(self, batch: Batch) -> Batch: ...

@@ -53,7 +53,7 @@ class Trainer:
         self._metric = DistributedMetric(run.metric, process_group)
         periods = process_group.all_gather_object({each.report_every for each in hooks.callbacks})
         self._report_periods = {period for each in periods for period in each if period}
-        updates = [update for _, update in self._module._model_parts()]
+        updates = [part.update for part in self._module._model_parts()]
         run.optimizers = list({id(each.optimizer): each.optimizer for each in updates}.values())
         run.accumulate = max((update.options.accumulate for update in updates), default=1)
         if not updates:
@@ -61,15 +61,15 @@ class Trainer:
 
     def train(self) -> None:
         run = self._run
-        for model, update in self._module._model_parts():
-            update.restart(model)
+        for part in self._module._model_parts():
+            part.update.restart(part.model)
         with ExitStack() as stack:
             stack.callback(self._module._publish_params)
             stack.enter_context(self._checkpointer.active(self._loader, self._evaluator))
             for callback in self._hooks.callbacks:
-                for _, update in self._module._model_parts() if _inspects(callback) else ():
-                    update.inspectors.append(inspector := partial(callback._inspect, run))
-                    stack.callback(update.inspectors.remove, inspector)
+                for part in self._module._model_parts() if _inspects(callback) else ():
+                    part.update.inspectors.append(inspector := partial(callback._inspect, run))
+                    stack.callback(part.update.inspectors.remove, inspector)
                 callback.on_start(run)
                 stack.callback(callback.on_end, run)
 
@@ -108,9 +108,9 @@ class Trainer:
             raise ValueError(f"no worker's source gave a batch in epoch {run.epoch}")
         if self._is_accumulating():
             parts = self._module._model_parts()
-            with ParameterUpdate.jointly([update for _, update in parts]):
-                for model, update in parts:
-                    update.flush(model)
+            with ParameterUpdate.jointly([part.update for part in parts]):
+                for part in parts:
+                    part.update.flush(part.model)
             self._end_step()
         return True
 
@@ -120,8 +120,8 @@ class Trainer:
         if monitor is not None:
             monitor.tic()
         if batch is None:
-            for model, _ in module._model_parts():
-                model.skip_batch()
+            for part in module._model_parts():
+                part.model.skip_batch()
             module.update()
         else:
             if not module._fused_train_step(batch.source):
@@ -256,16 +256,16 @@ class Trainer:
     def _eval_weights(self) -> Iterator[None]:
         """Within `with`, the model is the one to validate. Training goes on untouched by that."""
         with ExitStack() as stack:
-            for model, update in self._module._model_parts():
-                stack.enter_context(model.aux_averaged(update.communicator))
-                if update.options.ema:
-                    stack.enter_context(update.averaged(model))
+            for part in self._module._model_parts():
+                stack.enter_context(part.model.aux_averaged(self._process_group))
+                if part.update.options.ema:
+                    stack.enter_context(part.averaged())
             yield
 
     def _average_aux(self) -> None:
         """Give every device the mean of their BatchNorm statistics."""
-        for model, update in self._module._model_parts():
-            model.average_aux(update.communicator)
+        for part in self._module._model_parts():
+            part.model.average_aux(self._process_group)
         self._module.set_params(*self._module.get_params())
 
     def _call_batch_end(self, batch: Batch | None) -> None:

@@ -159,7 +159,7 @@ def test_a_folder_is_read_by_name_without_its_stray_files(tmp_path):
 
 
 def test_a_file_of_many_chunks_is_whole_and_keeps_its_line_numbers(opened, monkeypatch):
-    monkeypatch.setattr("modtrain._files._BLOCK_BYTES", 50)
+    monkeypatch.setattr("modtrain._files._CHUNK_CHARACTERS", 50)
     monkeypatch.setattr("modtrain.io.csv.table._BYTES_IN_MEMORY", 100)
     assert rows(opened(CLEAN * 20, batch_size=7)) == VALUES * 20
     with pytest.raises(FormatError, match="line 61, column 2"):

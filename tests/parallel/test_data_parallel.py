@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from modtrain.engine.torch.engine import TorchEngine
 
 import modtrain as mx
 from modtrain.batch import normalise
+from modtrain.engine.torch.symbol import TorchEngine
 from modtrain.errors import UnsupportedError
 from tests.models import CLASSES, assert_same_weights, mlp, ready, samples, train, weights
 from tests.runs import BATCHES

@@ -151,3 +151,15 @@ def test_the_scale_moves_as_pytorchs_does(monkeypatch):
         skipped, _ = ours.observe(torch.tensor([1.0, np.inf if overflows else 2.0]))
         torch._amp_update_scale_(scale, tracker, torch.tensor(float(overflows)), 2.0, 0.5, 3)
         assert (ours.scale, skipped) == (scale, bool(overflows))
+
+
+def test_validation_goes_through_an_override_of_averaged():
+    calls = []
+
+    class Counts(mx.mod.Module):
+        def averaged(self):
+            calls.append(self)
+            return super().averaged()
+
+    Counts(mlp()).fit(BATCHES, BATCHES, num_epoch=2, ema=0.9)
+    assert len(calls) == 2
