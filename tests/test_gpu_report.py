@@ -23,7 +23,8 @@ def python_without(folder, *packages):
     return folder / "bin" / "python"
 
 
-def test_a_tiny_report_needs_neither_mxnet_dali_simplejpeg_nor_an_install(tmp_path):
+def test_a_tiny_report_needs_neither_mxnet_dali_simplejpeg_nor_an_install(tmp_path, monkeypatch):
+    monkeypatch.delenv("MODTRAIN_TEST_REQUIRE", raising=False)
     # DALI lies in one folder with the libraries of a PyTorch for CUDA.
     nvidia = ["nvidia"] if torch.version.cuda is None else []
     python = python_without(tmp_path / "env", "mxnet", "simplejpeg", "modtrain", "jax", *nvidia)
