@@ -12,6 +12,11 @@ from .shapes import Shape, agree, axis_of, check_rank, replaced
 from .table import register, register_variant
 
 
+def _count(sizes: Shape | list[int], value: int) -> int:
+    """`sizes.count`, which torch 2.6 cannot trace."""
+    return sum(size == value for size in sizes)
+
+
 def resolve_reshape(data: Shape, codes: Shape, reverse: bool = False) -> Shape:
     """The shape that MXNet's reshape `codes` make of `data`.
 
@@ -42,12 +47,12 @@ def resolve_reshape(data: Shape, codes: Shape, reverse: bool = False) -> Shape:
         else:
             result.append(prod(used))
 
-    if sum(size == -1 for size in result) > 1:
+    if _count(result, -1) > 1:
         raise ShapeError(misfit)
     if -1 in result:
         # Sizes of 0 on both sides cancel, so that (0, -1) needs no count of rows.
         others = [size for size in result if size != -1]
-        cancels = data.count(0) == others.count(0)
+        cancels = _count(data, 0) == _count(others, 0)
         rest = prod([size or 1 for size in data]) // prod([size or 1 for size in others])
         if cancels and not rest:
             raise ShapeError(misfit)
