@@ -87,14 +87,13 @@ class GradientReducer:
         total, self.batches = self._total, 0
         assert total is not None
         wait_for_total = self._communicator.all_reduce(total)
-        if self._weight is None:
-            wait_for_total()
-            return total
-        weight = total.new_zeros(1, dtype=torch.float64).add_(self._weight)
-        wait_for_weight = self._communicator.all_reduce(weight)
         wait_for_total()
-        wait_for_weight()
-        return total.div_(weight.clamp(min=1).float())
+        if self._weight is not None:
+            weight = total.new_zeros(1, dtype=torch.float64).add_(self._weight)
+            wait_for_weight = self._communicator.all_reduce(weight)
+            wait_for_weight()
+            total.div_(weight.clamp(min=1).float())
+        return total
 
 
 def _nccl_works(devices: Sequence[torch.device]) -> bool:

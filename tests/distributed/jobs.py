@@ -185,7 +185,17 @@ def on_gpus(folder, store):
     own = slice(store.rank, store.rank + 1)
     module, history = fit_on([mx.gpu(store.rank)], own, store)
     found = {"weights": weights(module), "history": history, "draws": draws(folder, store)}
+    found["network"] = weights(fit_network([mx.gpu(store.rank)], own, store))
     return found | {"touched": machine.touched, "launches": machine.launches}
+
+
+def fit_network(contexts, devices, kvstore):
+    """Its gradients are a mean, so the workers all-reduce their numbers of rows too."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+    module = mx.mod.Module(model, loss="cross_entropy", context=contexts)
+    module.fit(lists([(4, 4), (3, 1)], devices), kvstore=kvstore, num_epoch=2)
+    return module
 
 
 def fit_on(contexts, devices, kvstore):

@@ -80,7 +80,9 @@ def test_workers_that_are_seeded_alike_draw_masks_of_their_own(tmp_path):
 def test_a_worker_on_each_gpu_sums_through_nccl_and_keeps_to_its_gpu(gpus_in_children, tmp_path):
     workers = torchrun("on_gpus", tmp_path, "gpu")
     expected, history = jobs.fit_on([mx.cpu(0), mx.cpu(1)], slice(0, 2), "local")
+    network = jobs.fit_network([mx.cpu(0), mx.cpu(1)], slice(0, 2), "local")
     for rank, worker in enumerate(workers):
+        assert_same_weights(worker["network"], network, 1e-4)
         assert_same_weights(worker["weights"], expected, 1e-4)
         assert worker["history"] == [pytest.approx(record, rel=1e-4) for record in history]
         if machine.is_installed:

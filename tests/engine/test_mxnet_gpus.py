@@ -104,8 +104,9 @@ def test_mxnets_iterators_may_refill_a_batch_on_a_gpu_at_once(simulated, mxnet):
 
 def test_batch_norms_statistics_are_there_when_backward_returns(simulated, mxnet):
     module = ready(convnet(batch_norm=True), SHAPE, context=mx.gpu(), engine="mxnet")
+    ((means,), _) = module._exec_group.aux_arrays
     module.forward_backward(STEP)
-    assert module._exec_group.aux_arrays[0][0].asnumpy().any() and not simulated.faults
+    assert means.asnumpy().any() and not simulated.faults
 
 
 def late_ones(mxnet, out):

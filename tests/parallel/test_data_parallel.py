@@ -35,6 +35,7 @@ class FusedEngine(TorchEngine):
         if self.weight is None:
             self.replicas = [executor.replica for executor in executors]
             self.weight = self.replicas[0].params["fc_weight"].clone()
+            self.optimizer, self.count = optimizer, optimizer.num_update
             for replica in self.replicas:
                 replica.params.flat.fill_(torch.nan)
         gradient = 0
@@ -43,12 +44,13 @@ class FusedEngine(TorchEngine):
             executor.results = [(data @ self.weight.T).softmax(1)]
             gradient += (executor.results[0] - torch.eye(CLASSES)[label]).T @ data
         self.weight -= optimizer.learning_rate * optimizer.rescale_grad * gradient
-        optimizer.num_update += 1
+        self.count += 1
         self.steps += 1
 
     def wait(self):
         for replica in self.replicas if self.weight is not None else ():
             replica.params["fc_weight"].copy_(self.weight)
+            self.optimizer.num_update = self.count
         self.weight = None
 
 
@@ -98,6 +100,20 @@ def test_an_array_that_is_first_asked_for_in_mid_run_is_current_and_stays_so(mon
     found = run(module_on(engine, linear(), monkeypatch))
     np.testing.assert_allclose(found, run(ready(linear(), (8, 6), 2, optimizer=None)), atol=1e-6)
     assert engine.steps == 3
+
+
+def test_the_optimizers_state_is_saved_from_the_engines_and_loaded_over_it(monkeypatch, tmp_path):
+    module = module_on(FusedEngine(linear(), "auto", "float32"), linear(), monkeypatch)
+
+    def save_and_go_back(param):
+        if param.nbatch in (2, 4):
+            step = (
+                module.save_optimizer_states if param.nbatch == 2 else module.load_optimizer_states
+            )
+            step(tmp_path / "states")
+
+    module.fit(BATCHES, num_epoch=1, batch_end_callback=save_and_go_back)
+    assert module._optimizer.num_update == 3 + 1
 
 
 def wrap(module, name):
