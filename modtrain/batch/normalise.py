@@ -80,6 +80,12 @@ def as_descs(shapes: Sequence[Any] | Mapping[str, Any] | None) -> list[DataDesc]
     return descs
 
 
+def provided_by(source: Any) -> tuple[list[DataDesc], list[DataDesc]]:
+    """The `provide_data` and `provide_label` of an iterator or a batch, where it has them."""
+    data, labels = (as_descs(getattr(source, r, None)) for r in ("provide_data", "provide_label"))
+    return data, labels
+
+
 class Shard(NamedTuple):
     """A whole batch, or one device's element of a list. Its arrays are still the iterator's."""
 
@@ -116,9 +122,8 @@ class Batch(NamedTuple):
 
     def described(self) -> Batch:
         """The batch under the layouts that it gives itself, for inputs that have none yet."""
-        source = self.shards[0].source
-        own = [as_descs(getattr(source, role, None)) for role in ("provide_data", "provide_label")]
-        axes = {**InputSpec.described_by(own[0], own[1]).axes, **self.inputs.axes}
+        own = InputSpec.described_by(*provided_by(self.shards[0].source))
+        axes = {**own.axes, **self.inputs.axes}
         return self._replace(inputs=InputSpec(self.inputs.data, self.inputs.labels, axes))
 
     def describe(self, rows: int) -> tuple[list[DataDesc], list[DataDesc]]:

@@ -8,7 +8,7 @@ from ..errors import ShapeError
 from ..symbol.outline import Shape
 from ..symbol.rows import with_rows
 from .data_batch import DataDesc
-from .normalise import Batch, InputSpec, as_descs, read_batch
+from .normalise import Batch, InputSpec, provided_by, read_batch
 
 
 @lru_cache(maxsize=256)
@@ -64,12 +64,6 @@ def describe_source(
     batch = read_batch(first, inputs).described()
     found_data, found_labels = batch.describe(full_batch_size(batch, data, inputs))
     return found_data, found_labels or labels
-
-
-def provided_by(source: Any) -> tuple[list[DataDesc], list[DataDesc]]:
-    """Its `provide_data` and `provide_label`, if it has them."""
-    data, labels = (as_descs(getattr(source, r, None)) for r in ("provide_data", "provide_label"))
-    return data, labels
 
 
 def full_batch_size(first: Batch, provided: Sequence[DataDesc], inputs: InputSpec) -> int:

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..batch.normalise import as_descs
+from ..batch.normalise import provided_by
 from ..module.bucketing_module import BucketingModule
 from ..module.module import Module
 
 
 def input_names(source: Any) -> list[list[str]]:
     """The names of the data and of the labels that `source` provides, if it says."""
-    described = (getattr(source, role, None) for role in ("provide_data", "provide_label"))
-    return [[desc.name for desc in as_descs(descs)] for descs in described]
+    return [[desc.name for desc in descs] for descs in provided_by(source)]
 
 
 def module_for(

@@ -9,8 +9,8 @@ from typing import Any
 from .._optional import import_mxnet, is_mxnet, is_mxnet_loaded
 from .._validation import as_list
 from ..batch.data_batch import DataDesc
-from ..batch.normalise import Batch, InputSpec, bucket_keys, desc_with_rows, read_batch
-from ..batch.rows import describe_source, full_batch_size, provided_by
+from ..batch.normalise import Batch, InputSpec, bucket_keys, desc_with_rows, provided_by, read_batch
+from ..batch.rows import describe_source, full_batch_size
 from ..errors import ParameterError, ShapeError
 from ..name import NameManager
 from ..symbol import load as load_symbol

@@ -21,6 +21,7 @@ from ...batch.normalise import (
     as_descs,
     is_array,
     is_per_device,
+    provided_by,
     read_batch,
 )
 from ...errors import ShapeError
@@ -306,10 +307,7 @@ class Member(NamedTuple):
 
     def read(self, given: Any) -> Batch:
         """A batch of this iterator. Of arrays that nothing names, the first is taken as data."""
-        data, labels = (
-            as_descs(getattr(self.iterator, role, None))
-            for role in ("provide_data", "provide_label")
-        )
+        data, labels = provided_by(self.iterator)
         if data:
             return read_batch(given, InputSpec.described_by(data, labels))
         first = _first_shard(given)
