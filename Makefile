@@ -30,19 +30,19 @@ test-mxnet: .venv/mxnet/.ready
 	$(call pytest,mxnet,mxnet dali) -m "not gpu"
 
 test-current: .venv/current/.ready
-	$(call pytest,current,dali jax) -m "not gpu and not once"
+	$(call pytest,current,dali jax model_zoo) -m "not gpu and not once"
 
 # On real GPUs if these environments' PyTorch sees any, and else on simulated ones.
 test-gpu: environments
 	$(call pytest,mxnet,mxnet dali) -m gpu
-	$(call pytest,current,dali jax) -m "gpu and (dali or jax) and not once"
+	$(call pytest,current,dali jax model_zoo) -m "gpu and (dali or jax or model_zoo) and not once"
 
 # Outside CI. The first takes what a fresh install would take today, and so is built anew.
 test-newest:
 	rm -rf .venv/newest
 	$(MAKE) .venv/newest/.ready
-	$(call pytest,newest,dali jax) -m "not gpu"
-	$(call pytest,newest,dali jax) -m gpu
+	$(call pytest,newest,dali jax model_zoo) -m "not gpu"
+	$(call pytest,newest,dali jax model_zoo) -m gpu
 
 test-oldest: PYTHON = python3.10
 test-oldest: .venv/oldest/.ready

@@ -63,7 +63,7 @@ class _TorchProcessGroup(ProcessGroup):
         if not dist.is_initialized():
             _start(self._timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._gloo = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._gloo: Any = dist.new_group(backend="gloo", timeout=self._timeout)
         self._by_device: dict[torch.device, Any] = {}
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -108,10 +108,10 @@ class _TorchProcessGroup(ProcessGroup):
         return self._by_device[device]
 
     def _try_nccl(self, device: torch.device) -> Any:
-        group, failure = None, ""
+        failure = ""
         try:
             with _cuda.current(device):
-                group = dist.new_group(backend="nccl", timeout=self._timeout)
+                group: Any = dist.new_group(backend="nccl", timeout=self._timeout)
                 dist.all_reduce(one := torch.ones(1, device=device), group=group)
             if one.item() != self.size:
                 failure = "a trial sum came out wrong"
@@ -172,7 +172,7 @@ def _start(timeout: timedelta) -> None:
     # torchrun keeps its store across restarts, and in it the addresses of dead workers.
     store = dist.PrefixStore(_agree_on_a_name(store, rank, size, timeout), store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def _agree_on_a_name(store: Any, rank: int, size: int, timeout: timedelta) -> str:

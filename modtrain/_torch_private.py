@@ -4,8 +4,8 @@ Each name is looked up when it is needed, and may be missing. What an eager step
 back on the public API. What only a graph needs raises, and the step is not captured.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 Tensors = Sequence[Tensor]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 # Kernels
@@ -28,7 +29,16 @@ def foreach(method: str, tensors: Tensors, *operands: Sequence[Any]) -> None:
             getattr(tensor, method)(*own)
 
 
-def norms(tensors: Tensors, order: int, dtype: Any = None) -> Tensors:
+def scale_all(tensors: Tensors, factor: Tensor) -> None:
+    """Multiply each by one number, which lies on their device."""
+    if kernel := getattr(torch, "_foreach_mul_", None):
+        kernel(list(tensors), factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
+def norms(tensors: Tensors, order: float, dtype: Any = None) -> Tensors:
     if kernel := getattr(torch, "_foreach_norm", None):
         return kernel(tensors, order, dtype=dtype)
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
@@ -57,6 +67,26 @@ def autograd_grad(roots: Tensors, seeds: Tensors, leaves: Tensors) -> Any:
     return run(roots, seeds, False, False, leaves, allow_unreachable=True, accumulate_grad=False)
 
 
+def backward(roots: Tensors, seeds: Tensors) -> None:
+    """`torch.autograd.backward`, likewise."""
+    if not roots:
+        return
+    try:
+        run = torch.autograd.Variable._execution_engine.run_backward
+    except AttributeError:
+        torch.autograd.backward(roots, seeds)
+    else:
+        run(
+            tuple(roots),
+            tuple(seeds),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
 def versions(tensors: Tensors) -> list[int] | None:
     """How often each has been written to, if PyTorch tells."""
     try:
@@ -66,7 +96,22 @@ def versions(tensors: Tensors) -> list[int] | None:
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return any(getattr(tensor, n, None) for n in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    return bool(
+        getattr(tensor, _GRADIENT_HOOKS[0], None) or getattr(tensor, _GRADIENT_HOOKS[1], None)
+    )
+
+
+@contextmanager
+def gradient_hooks_suspended(tensors: Iterable[Tensor]) -> Iterator[None]:
+    tables = filter(None, (getattr(t, kind, None) for t in tensors for kind in _GRADIENT_HOOKS))
+    saved = [(table, dict(table)) for table in tables]
+    try:
+        for table, _ in saved:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
 
 
 # Modules
@@ -94,6 +139,11 @@ class _Attributes(dict[str, Any]):
             vars(self.module)[key] = tensor  # `setattr` would refuse it. This hides the parameter.
         else:
             setattr(self.module, key, tensor)
+
+
+def submodules_if_known(module: nn.Module) -> dict[str, Any]:
+    """The live table of its children."""
+    return getattr(module, "_modules", {})
 
 
 def is_transient_buffer(module: nn.Module, key: str) -> bool:
@@ -124,12 +174,16 @@ def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:
     return on_all + [getattr(module, kind) for module in modules for kind in _HOOKS]
 
 
-def observing_ops(observe: Callable[[Any, Any, Any, Any], None]) -> AbstractContextManager[Any]:
+def observing_ops(
+    observe: Callable[[Any, Any, Any, Any], None],
+    before: Callable[[Any, Any, Any], None] = lambda *_: None,
+) -> AbstractContextManager[Any]:
     """Within `with`, `observe(op, args, kwargs, result)` follows each ATen call."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
         observe: Any
+        before: Any
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
@@ -137,18 +191,30 @@ def observing_ops(observe: Callable[[Any, Any, Any, Any], None]) -> AbstractCont
             return False
 
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            self.before(op, args, kwargs or {})
             result = op(*args, **(kwargs or {}))
             self.observe(op, args, kwargs or {}, result)
             return result
 
     # On the instance, as a class is freed late, and `observe` may hold tensors.
     mode = Mode()
-    mode.observe = observe
+    mode.observe, mode.before = observe, before
     return mode
 
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors that an ATen call says it writes to."""
+    if (own := getattr(op, "_schema", None)) is None or not own.is_mutable:
+        return []
+    given = dict(zip((formal.name for formal in own.arguments), args, strict=False)) | kwargs
+    names = [each.name for each in own.arguments if each.alias_info and each.alias_info.is_write]
+    values = [given[name] for name in names if given.get(name) is not None]
+    tensors = [t for value in values for t in (value if isinstance(value, list) else [value])]
+    return [tensor for tensor in tensors if tensor.layout is torch.strided]
 
 
 def unwrapped(op: Any) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from contextvars import ContextVar
 from typing import Any
 
@@ -92,16 +93,18 @@ def current_context() -> Context:
 
 
 def as_context(value: Any) -> Context:
-    """One of our contexts from ours, real MXNet's or a `torch.device`; None is the default."""
+    """One of our contexts from ours, MXNet's, a `torch.device` or its name; None is the default."""
     if isinstance(value, Context):
         return value
     if value is None:
         return current_context()
     if is_mxnet(value, "context.Context"):
         return Context(value.device_type, value.device_id)
+    if isinstance(value, str) and (name := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", value)):
+        return Context("cpu" if name[1] == "cpu" else "gpu", int(name[2] or 0))
     if isinstance(value, torch.device):
         return Context("gpu" if value.type == "cuda" else value.type, value.index or 0)
-    raise TypeError(f"expected a context such as cpu(0) or gpu(0), but got {value!r}")
+    raise TypeError(f"expected a context such as cpu(0), gpu(0) or 'cuda:0', but got {value!r}")
 
 
 def torch_device(context: Context) -> torch.device:

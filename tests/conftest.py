@@ -29,6 +29,9 @@ AVAILABLE = {
     "mxnet": _installed("mxnet"),
     "dali": _installed("nvidia.dali"),
     "jax": all(map(_installed, ("jax", "flax", "optax"))),
+    "model_zoo": all(
+        map(_installed, ("torchvision", "timm", "transformers", "peft", "torchmetrics"))
+    ),
     "fashion_mnist": FASHION_MNIST.is_dir(),
 }
 

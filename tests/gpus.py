@@ -32,7 +32,10 @@ ON_GPUS_TOO = [
     "dali",
     "io/test_training.py",
     "engine/torch/nn/test_models.py",
+    "engine/torch/nn/test_live_model.py",
+    "engine/torch/nn/test_calling.py",
     "engine/jax/test_training.py",
+    "engine/jax/test_losses.py",
     "engine/jax/test_optax.py",
 ]
 

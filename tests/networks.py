@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.models import CLASSES
+import modtrain as mx
+from tests.models import CLASSES, cpus
 
 
 class Convnet(nn.Module):
@@ -53,4 +54,48 @@ def assert_same_model(found, expected, tolerance=1e-5):
         found.state_dict().items(), expected.state_dict().values(), strict=True
     ):
         assert ours.dtype == theirs.dtype
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, err_msg=name)
+        np.testing.assert_allclose(
+            ours.double(), theirs.double(), rtol=0, atol=tolerance, err_msg=name
+        )
+
+
+def mlp(*middle, inputs=6, outputs=CLASSES):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), *middle, nn.Linear(8, outputs))
+
+
+def vectors(count=4, rows=7, seed=0):
+    """Batches for `mlp`. Two devices get 4 and 3 of their rows."""
+    data = torch.randn(count, rows, 6, generator=torch.Generator().manual_seed(seed))
+    return [(x, x[:, :CLASSES].argmax(1)) for x in data]
+
+
+def own_loop(model, batches, loss, optimizers=None, after_step=lambda step: None):
+    """Train `model` itself. `loss` takes it and a batch. Returns the losses."""
+    optimizers, losses = optimizers or [sgd(model.parameters())], []
+    for step, batch in enumerate(batches, 1):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        (value := loss(model, batch)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        losses.append(value.item())
+        after_step(step)
+    return losses
+
+
+def classify(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def fit_on(devices, model, batches, loss="cross_entropy", options=None, **settings):
+    """The module after an epoch with `sgd`, which has the `history`."""
+    module = mx.mod.Module(model, loss=loss, context=cpus(devices), **(options or {}))
+    defaults = {"num_epoch": 1, "optimizer": sgd, "eval_metric": "loss"}
+    module.history = module.fit(batches, **(defaults | settings))
+    return module
+
+
+def each_step(action):
+    """A callback that calls `action` with the number of each step that is done."""
+    hooks = {"on_step": lambda _, run: action(run.step)}
+    return type("EachStep", (mx.callback.Callback,), hooks)()

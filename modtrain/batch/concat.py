@@ -10,6 +10,7 @@ from .._optional import is_mxnet
 from ..errors import ShapeError
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
+from ..symbol.rows import with_rows
 from .normalise import Batch, Shard, editable_copy
 
 
@@ -74,8 +75,17 @@ class ConcatenatedBatch:
 
 
 def concatenate_outputs(arrays: Sequence[Any], axis: int) -> Any:
-    """One output's arrays from all batches, as one array of their kind."""
+    """One output's arrays from all batches, as one array of their kind; or its lists as one."""
+    if isinstance(arrays[0], list):
+        return [sample for samples in arrays for sample in samples]
     tensors = [as_tensor(array) for array in arrays]
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    if odd := [s for s in shapes if with_rows(s, axis, 0) != with_rows(shapes[0], axis, 0)]:
+        raise ShapeError(
+            f"an output has the shape {shapes[0]} in one batch and {odd[0]} in another, so the "
+            "batches cannot be joined. Pass merge_batches=False for a list with each batch's "
+            "outputs, or use iter_predict, or pad all batches to one length."
+        )
     return array_like(
         arrays[0], torch.cat([tensor.to(tensors[0].device) for tensor in tensors], axis)
     )

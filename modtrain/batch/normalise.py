@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from .._trees import branches
 from ..errors import ShapeError
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
 from ..ndarray.sharded import is_sharded, pieces_along
 from ..symbol.rows import with_rows
 from .data_batch import DataBatch, DataDesc
+from .tree import ArrayTree, NamedArrays, TreeReader, TreeType
 
 _DATA_KEYS = ("data", "image", "images")
 _LABEL_KEYS = ("label", "labels")
@@ -34,6 +36,8 @@ class InputSpec:
     data: tuple[str, ...]
     labels: tuple[str, ...]
     axes: Mapping[str, int] = field(default_factory=dict)
+    trees: TreeReader | None = field(default=None, compare=False)
+    """Set if an input may be more than one array."""
 
     @staticmethod
     def described_by(
@@ -123,14 +127,15 @@ class Batch(NamedTuple):
     def described(self) -> Batch:
         """The batch under the layouts that it gives itself, for inputs that have none yet."""
         own = InputSpec.described_by(*provided_by(self.shards[0].source))
-        axes = {**own.axes, **self.inputs.axes}
-        return self._replace(inputs=InputSpec(self.inputs.data, self.inputs.labels, axes))
+        return self._replace(inputs=replace(self.inputs, axes={**own.axes, **self.inputs.axes}))
 
     def describe(self, rows: int) -> tuple[list[DataDesc], list[DataDesc]]:
         """The data and the labels of a batch like this one, with `rows` rows in all."""
         shard = max(self.shards, key=self._rows_of)
 
         def desc(name: str, array: Any) -> DataDesc:
+            if isinstance(array, ArrayTree):
+                return DataDesc(name, (rows,), TreeType.like(array))
             axis, tensor = self.inputs.axis(name), as_tensor(array)
             layout = "NCHW" if axis == 0 else "" if axis < 0 else "T" * axis + "N"
             kind = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -203,7 +208,7 @@ class Batch(NamedTuple):
 
 def read_batch(source: Any, inputs: InputSpec, *, labels_optional: bool = True) -> Batch:
     """Match the arrays of `source`, any kind of batch, to `inputs`."""
-    if is_per_device(source):
+    if is_per_device(source) and not (inputs.trees and _is_one_tree(source)):
         if not source:
             raise ShapeError("the batch is an empty list; expected one DataBatch for each device")
         shards = [_read_shard(shard, inputs, labels_optional) for shard in source]
@@ -219,7 +224,9 @@ def is_per_device(source: Any) -> bool:
     """Whether `source` is a list of batches, and not one batch."""
     if not isinstance(source, (list, tuple)) or _is_data_batch(source):
         return False
-    return not source or _is_data_batch(source[0]) or isinstance(source[0], Mapping)
+    if not source or _is_data_batch(source[0]):
+        return True
+    return isinstance(source[0], Mapping) and not is_array(source[-1])
 
 
 def bucket_keys(source: Any) -> list[Any]:
@@ -246,7 +253,16 @@ def _is_data_batch(value: Any) -> bool:
     return isinstance(getattr(value, "data", None), (list, tuple))
 
 
+def _is_one_tree(source: Sequence[Any]) -> bool:
+    """Whether this is a pair such as (inputs, targets), whose first happens to be a dict."""
+    if not source or not isinstance(source[0], Mapping):
+        return False
+    return any(not isinstance(each, Mapping) or set(each).isdisjoint(source[0]) for each in source)
+
+
 def _read_shard(source: Any, inputs: InputSpec, labels_optional: bool) -> Shard:
+    if inputs.trees and inputs.trees.whole:
+        return _read_whole(source, inputs, inputs.trees)
     if _is_data_batch(source):
         data, labels = source.data, getattr(source, "label", None)
         if len(data) > 1:
@@ -258,10 +274,12 @@ def _read_shard(source: Any, inputs: InputSpec, labels_optional: bool) -> Shard:
         shard = Shard(data, labels or [], int(getattr(source, "pad", None) or 0), source)
     elif isinstance(source, Mapping):
         shard = _read_mapping(source, inputs, labels_optional)
-    elif isinstance(source, (list, tuple)) and all(map(is_array, source)):
+    elif isinstance(source, (list, tuple)) and (inputs.trees or all(map(is_array, source))):
         shard = Shard(source[: len(inputs.data)], list(source[len(inputs.data) :]), 0, source)
     elif is_array(source):
         shard = Shard([source], [], 0, source)
+    elif inputs.trees and (fields := branches(source)):
+        shard = _read_mapping(fields, inputs, labels_optional)._replace(source=source)
     else:
         raise TypeError(
             "expected a batch (a DataBatch, a dict of arrays, a list of either with one for each "
@@ -271,7 +289,56 @@ def _read_shard(source: Any, inputs: InputSpec, labels_optional: bool) -> Shard:
         raise ShapeError(
             f"expected the data {list(inputs.data)}, but the batch has {len(shard.data)} array(s)"
         )
-    return shard
+    if inputs.trees is None:
+        return shard
+    if not shard.labels and inputs.labels and set(inputs.labels) <= set(inputs.data):
+        shard = shard._replace(labels=[shard.data[inputs.data.index(n)] for n in inputs.labels])
+    if all(map(is_array, shard.data)) and all(map(is_array, shard.labels)):
+        return shard
+    return _with_trees(shard, inputs, inputs.trees)
+
+
+def _with_trees(shard: Shard, inputs: InputSpec, trees: TreeReader) -> Shard:
+    """`shard`, with an `ArrayTree` for each input that is no array."""
+    names = inputs.names(len(shard.data) + len(shard.labels))
+    values = dict(zip(names, (*shard.data, *shard.labels), strict=True))
+    others = {name: value for name, value in values.items() if not is_array(value)}
+    axes = [(v, inputs.axis(name)) for name, v in values.items() if name not in others]
+    rows = next((v.shape[axis] for v, axis in axes if 0 <= axis < len(v.shape)), None)
+    values |= trees.read(others, rows)
+    data, labels = names[: len(shard.data)], names[len(shard.data) :]
+    return shard._replace(data=[values[n] for n in data], labels=[values[n] for n in labels])
+
+
+def _read_whole(source: Any, inputs: InputSpec, trees: TreeReader) -> Shard:
+    """All of `source` as the one input. What looks like its labels serves metrics too."""
+    whole, pad = source, 0
+    if _is_data_batch(source):
+        labels, pad = getattr(source, "label", None), int(getattr(source, "pad", None) or 0)
+        labels = [labels] if is_array(labels) else list(labels or ())
+        if isinstance(source.data[0], ArrayTree):  # It has been read before, and cut short.
+            return Shard(source.data, labels, pad, source)
+        arrays = [*source.data, *labels]
+        names = [desc.name for descs in provided_by(source) for desc in descs] or trees.source_names
+        whole = NamedArrays(zip(names, arrays, strict=False))
+        whole = whole if len(whole) == len(arrays) else arrays
+    elif isinstance(source, Mapping):
+        keys = [name for name in inputs.labels if name in source]
+        labels = [source[key] for key in keys or [k for k in _LABEL_KEYS if k in source][:1]]
+    else:
+        labels = list(source[1:][-1:]) if isinstance(source, (list, tuple)) else []
+    tree = trees.read({inputs.data[0]: whole}, None)[inputs.data[0]]
+    (rows,) = tree.shape
+    labels = [
+        label if is_array(label) else ArrayTree(trees.as_tensors(label), rows, [()])
+        for label in labels
+        if (tuple(label.shape[:1]) if is_array(label) else _list_shape(label)) == tree.shape
+    ]
+    return Shard([tree], labels, pad, source)
+
+
+def _list_shape(value: Any) -> tuple[int, ...]:
+    return (len(value),) if isinstance(value, (list, tuple)) else ()
 
 
 def _taken_apart(whole: Shard, inputs: InputSpec) -> list[Shard]:
@@ -335,6 +402,8 @@ def editable_copy(source: Any) -> Any:
 def _resize(array: Any, name: str, axis: int, before: int, rows: int) -> Any:
     if axis < 0 or rows == before:
         return array
+    if isinstance(array, ArrayTree):
+        return array.take(range(rows) if rows < before else [row % before for row in range(rows)])
     tensor = as_tensor(array)
     if tensor.shape[axis : axis + 1] != (before,):
         raise ShapeError(

@@ -58,9 +58,8 @@ def describe_source(
     """
     data, labels = provided_by(source)
     provided = InputSpec.described_by(data, labels, known.labels)
-    inputs = InputSpec(
-        provided.data or known.data, provided.labels, {**provided.axes, **known.axes}
-    )
+    names = known.data if known.trees and known.trees.whole else provided.data or known.data
+    inputs = InputSpec(names, provided.labels, {**provided.axes, **known.axes}, known.trees)
     batch = read_batch(first, inputs).described()
     found_data, found_labels = batch.describe(full_batch_size(batch, data, inputs))
     return found_data, found_labels or labels

@@ -46,6 +46,8 @@ class Run:
     """How long this call has waited for training batches."""
     seconds_validating: float = 0.0
     is_stopping: bool = False
+    _has_all_keys: bool = field(default=True, init=False, repr=False)
+    """False if a loss's parts, or a torchmetrics object's values, may add to `metric_keys`."""
 
     def stop(self) -> None:
         """End `fit` after this step, on all workers."""

@@ -33,13 +33,16 @@ class Best:
         self.value: float | None = None
         self._sign = 1
 
-    def choose(self, keys: list[str]) -> None:
-        """Settle on one of the `keys` that the run's records will have."""
+    def choose(self, keys: list[str], *, are_all: bool = True) -> None:
+        """Settle on one of the `keys` that the run's records will have, or wait for a record."""
         name = {"acc": "accuracy", "ce": "cross-entropy"}.get(self._name or "", self._name)
         wanted = [name, f"val-{name}", f"train-{name}"]
         if name is None:
             wanted = [*(key for key in keys if key.startswith("val-")), *keys]
         if (key := next((key for key in wanted if key in keys), None)) is None:
+            if not are_all:
+                self.key, self.value = "", None
+                return
             raise ValueError(f"this run has no metric {self._name!r}; it has {keys}")
         words = key.lower().replace("_", " ")
         modes = [mode for mode, pattern in _DIRECTIONS.items() if re.search(pattern, words)]
@@ -50,6 +53,8 @@ class Best:
 
     def offer(self, record: Record) -> bool | None:
         """Whether `record` sets a new best, or None if it lacks the metric. NaN never does."""
+        if not self.key:
+            self.choose([key for key in record if key.startswith(("train-", "val-"))])
         if self.key not in record:
             return None
         value = float(record[self.key])
@@ -64,6 +69,8 @@ class Best:
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Take up `state`, unless it is about another metric."""
+        if not self.key:
+            self.choose([state["key"]], are_all=False)
         if is_ours := state["key"] == self.key:
             self.value = state["value"]
         return is_ours

@@ -48,7 +48,7 @@ class Checkpoint(Callback):
     def reset(self, run: Run) -> None:
         self._is_best = False
         if self._best:
-            self._best.choose(run.metric_keys)
+            self._best.choose(run.metric_keys, are_all=run._has_all_keys)
 
     def on_step(self, run: Run) -> None:
         if self._writing and self._writing.done():

@@ -10,7 +10,6 @@ import torch
 from .._cuda import Download
 from .._torch_private import norms
 from ..errors import GradientError
-from ..ndarray.interop import as_tensor
 from .base import Callback, Gradients, Run
 
 
@@ -18,7 +17,9 @@ class _Reading(NamedTuple):
     """One step's sums of absolute gradients, and last, whether loss scaling skips that step."""
 
     step: int
-    gradients: Gradients
+    names: Sequence[str]
+    sizes: Sequence[int]
+    rescale: float
     values: Download
 
 
@@ -42,8 +43,8 @@ class GradientGuard(Callback):
 
     def on_start(self, run: Run) -> None:
         # An attention mask, for one, holds infinities by design.
-        states = run.module.get_params()[1].items()
-        self._unbounded = {name for name, state in states if as_tensor(state).isinf().any()}
+        states = run.module._named_arrays()[1].items()
+        self._unbounded = {name for name, state in states if state.isinf().any()}
 
     def _inspect(self, run: Run, gradients: Gradients) -> None:
         if gradients.arrays[0].is_cpu and self._is_well_within_bounds(gradients):
@@ -53,7 +54,10 @@ class GradientGuard(Callback):
             torch.zeros_like(sums[0]) if gradients.is_excused is None else gradients.is_excused
         )
         values = Download(torch.stack([*sums, excused]))
-        self._unread.append(_Reading(run.step + 1, gradients, values))
+        sizes = [array.numel() for array in gradients.arrays]
+        self._unread.append(
+            _Reading(run.step + 1, gradients.names, sizes, gradients.rescale, values)
+        )
         while self._unread and self._unread[0].values.has_arrived():
             self._judge(self._unread.popleft())
 
@@ -68,16 +72,14 @@ class GradientGuard(Callback):
         while self._unread:
             self._judge(self._unread.popleft())
         # Sound gradients can still overflow a weight, and BatchNorm's statistics have none.
-        for arrays in run.module.get_params():
-            for name, array in arrays.items():
-                values = as_tensor(array)
+        for arrays in run.module._named_arrays():
+            for name, values in arrays.items():
                 if (values.isnan() if name in self._unbounded else ~values.isfinite()).any():
                     raise GradientError(f"after step {run.step}, '{name}' holds NaN or infinity")
 
     def _judge(self, reading: _Reading) -> None:
-        names, arrays, rescale, _ = reading.gradients
-        *sums, is_excused = reading.values.wait().tolist()
-        sizes = [array.numel() for array in arrays]
+        _, names, sizes, rescale, values = reading
+        *sums, is_excused = values.wait().tolist()
         mean = abs(rescale) * sum(sums) / sum(sizes)
         if is_excused or self.min_mean <= mean <= self.max_mean:
             return

@@ -17,7 +17,7 @@ class _Patience(Callback):
         self._waited = 0
 
     def reset(self, run: Run) -> None:
-        self._best.choose(run.metric_keys)
+        self._best.choose(run.metric_keys, are_all=run._has_all_keys)
         self._waited = 0
 
     def on_record(self, run: Run, record: Record) -> None:

@@ -11,7 +11,7 @@ from .._files import StrPath, atomic_write
 from ..errors import FormatError, UnsupportedError
 from .tree import Frozen, thaw
 
-VERSION = 1
+VERSION = 2
 
 RUN, OPTIMIZER = "modtrain run", "modtrain optimizer"
 """What a file may hold."""

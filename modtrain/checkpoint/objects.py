@@ -9,6 +9,7 @@ from typing import Any
 
 from ..metric.state import set_tallies, tallies
 from ..metric.streaming import StreamingMetric
+from ..metric.torchmetrics import TorchMetric
 from .tree import freeze
 
 
@@ -55,6 +56,7 @@ def metric_state_dict(metric: Any) -> list[dict[str, Any]]:
             "kind": _kind(member),
             "tallies": tallies(member) if isinstance(member, StreamingMetric) else None,
             "attributes": attributes(member, skip=["_unread"]),
+            **({"state": member.state_dict()} if isinstance(member, TorchMetric) else {}),
         }
         for member in _metrics(metric)
     ]
@@ -68,6 +70,8 @@ def load_metric_state_dict(metric: Any, saved: list[dict[str, Any]]) -> None:
         if _kind(member) in kinds:
             state = unused.pop(kinds.index(_kind(member)))
             assign(member, state["attributes"])
+            if "state" in state:
+                member.load_state_dict(state["state"])
             if state["tallies"] is not None:
                 set_tallies(member, state["tallies"])
 

@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,21 @@ import torch
 
 from .. import ndarray, symbol
 from .._files import StrPath, atomic_write
-from ..errors import FormatError, MissingFileError, ParameterError
+from ..errors import FormatError, MissingFileError, ModtrainWarning, ParameterError
 from ..ndarray import NDArray
 from ..symbol import Symbol
 from . import archive
 
 Params = dict[str, NDArray]
+
+
+class _NotGiven(int):
+    def __repr__(self) -> str:
+        return "False"
+
+
+NOT_GIVEN: Any = _NotGiven()
+"""Equal to False, and yet not the False that a caller passes."""
 
 
 def save_checkpoint(
@@ -66,7 +76,10 @@ def write_params(
 
 
 def read_params(path: StrPath, *, averaged: bool = False) -> tuple[Params, Params]:
-    """Read one `.params` file, a run's checkpoint, or a `state_dict` as safetensors."""
+    """Read one `.params` file, a run's checkpoint, or a `state_dict` as safetensors.
+
+    If `averaged` is `NOT_GIVEN`, it warns if a checkpoint's average is what made it the best.
+    """
     if archive.is_archive(path):
         if not averaged and (tensors := archive.read_plain(path)) is not None:
             return {name: NDArray(torch.atleast_1d(t)) for name, t in tensors.items()}, {}
@@ -89,12 +102,31 @@ def read_params(path: StrPath, *, averaged: bool = False) -> tuple[Params, Param
 
 def _params_of_run(path: StrPath, averaged: bool) -> tuple[Params, Params]:
     run = archive.read(path, archive.RUN)
+    if averaged is NOT_GIVEN and _was_best_by_its_average(run):
+        warnings.warn(
+            f"'{path}' was its run's best by the average of the weights, but these are the raw "
+            "ones. Pass averaged=True for those that were validated, or averaged=False.",
+            ModtrainWarning,
+            stacklevel=4,
+        )
     for optimizer in run["optimizers"] if averaged else ():
         if "average" not in optimizer:
             raise ParameterError(f"'{path}' holds no average of the weights: its run had no ema")
         run["arg"].update(optimizer["average"]["params"])
+        run["aux"].update(optimizer["average"].get("aux", {}))
     args, aux = ({name: NDArray(t) for name, t in run[kind].items()} for kind in ("arg", "aux"))
     return args, aux
+
+
+def _was_best_by_its_average(run: dict[str, Any]) -> bool:
+    last = run["history"][-1] if run["history"] else {}
+    bests = [state for name, state in run["callbacks"].items() if name.startswith("Checkpoint ")]
+    is_best = any(
+        best.get("key", "").startswith("val-") and last.get(best["key"]) == best["value"]
+        for best in bests
+    )
+    has_average = any("average" in optimizer for optimizer in run["optimizers"])
+    return has_average and is_best and last.get("step") == run["step"]
 
 
 def states_path(prefix: StrPath, epoch: int) -> str:

@@ -5,24 +5,31 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 
 from ..batch.normalise import InputSpec
+from ..batch.tree import ArrayTree, TreeReader
 from ..context import Context, torch_device
+from ..errors import ShapeError
 from ..ndarray import NDArray
 from ..symbol.outline import Shape
+from ..symbol.rows import RowAxis
 from ..symbol.summary import Summary
 from .losses import LossTerm
-from .replica import Replica
+from .replica import FlatReplica, Replica, lay_out
 from .shape_plan import ShapePlan, channels_last
 
 T = TypeVar("T")
 
 Capture = Callable[[str, Callable[[], Any]], Callable[[], None] | None]
 """From a name and some work, which it runs, to what launches that as a CUDA graph; or to None."""
+
+Broadcast = Callable[[Sequence[torch.Tensor]], None]
+"""Copies the first of one tensor for each device over the others."""
 
 _PLAINLY = nullcontext()
 _COMPILED_BUCKETS = 4
@@ -64,7 +71,13 @@ class Engine(ABC):
     bucket_budget: BucketBudget | None = None
     """Set if the model is one bucket of several, which is then called `bucket`."""
     bucket = ""
-    devices: Sequence[torch.device] = ()
+    trees: TreeReader | None = None
+    """Set if the model takes inputs that are more than one array."""
+    optional_states: Collection[str] = ()
+    """Auxiliary states that a file of parameters may lack."""
+    runs_unsplit = False
+    """Whether its first device has to run every batch whole."""
+    replicas: Sequence[Replica] = ()
     """Those of the module, once it is bound."""
 
     @abstractmethod
@@ -93,9 +106,25 @@ class Engine(ABC):
 
     @abstractmethod
     def bind(
-        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+        self, replica: Any, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
     ) -> DeviceExecutor:
         """An executor for one device and shape. `usual` marks the shape that `bind` was given."""
+
+    def make_replicas(
+        self,
+        contexts: Sequence[Context],
+        plan: ShapePlan,
+        params: Sequence[str],
+        fixed: Collection[str],
+    ) -> list[Replica]:
+        """One for each of `contexts`."""
+        # Parameters with the same weight decay lie together, so that one kernel updates them.
+        in_order = sorted(params, key=lambda n: (n in fixed, not n.endswith(("_weight", "_gamma"))))
+        layouts = (
+            lay_out({name: plan.states[name] for name in in_order}, self.strides, plan.dtypes),
+            lay_out({name: plan.states[name] for name in self.aux_names}, self.strides, {}),
+        )
+        return [FlatReplica(context, self.device(context), *layouts) for context in contexts]
 
     def join_buckets(self, first: Any, bucket: str) -> None:
         """Run `bucket` of a model, sharing costs with the `first` of its engines: perhaps this."""
@@ -111,9 +140,42 @@ class Engine(ABC):
             return channels_last(shape)
         return torch.empty(shape, device="meta").stride()
 
-    def stepping(self) -> AbstractContextManager[None]:
-        """What each step of a module runs within."""
+    def in_call(self, training: bool | None = None) -> AbstractContextManager[None]:
+        """What `fit`, `get_params` and the like run within. They may be nested.
+
+        After the outermost, a model that holds its own weights is as its user had it.
+        """
         return _PLAINLY
+
+    def stepping(self, training: bool | None = None) -> AbstractContextManager[None]:
+        """What each step runs within, and whatever else reads or writes the replicas."""
+        return _PLAINLY
+
+    def forwarding(
+        self, broadcast: Broadcast, grad_req: Mapping[str, str] | None
+    ) -> AbstractContextManager[None]:
+        """What the devices' forward passes run within. Those in training have a `grad_req`."""
+        return _PLAINLY
+
+    def send_weights(self, broadcast: Broadcast) -> None:
+        """An update has changed the first replica's weights, which the others need."""
+        broadcast([replica.params.buffers[0] for replica in self.replicas])
+
+    def show_weights(self) -> None:  # noqa: B027
+        """The replicas' values have changed, which a model with arrays of its own has to follow."""
+
+    def note_loaded_states(self) -> None:  # noqa: B027
+        """Each replica has been given states of its own, from a checkpoint."""
+
+    def own_parameters(self) -> Mapping[str, torch.Tensor] | None:
+        """The parameters as PyTorch's optimizers know them, if the model has them so."""
+        return None
+
+    def follow_with(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:  # noqa: B027
+        """These train `own_parameters` from now on, so their states have to move with those."""
+
+    def share_with(self, other: Engine) -> None:  # noqa: B027
+        """It is about to be bound to the replicas of `other`."""
 
     def wait(self) -> None:  # noqa: B027
         """Return once torch may touch the arrays, which the engine may have queued work on."""
@@ -126,9 +188,19 @@ class Engine(ABC):
         """
         return None
 
-    def live(self, tensor: torch.Tensor, context: Context) -> Any:
+    def as_mxnet_has(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Contiguous copies on the host, in float32 wherever that holds them."""
+
+        def copy(name: str, value: torch.Tensor) -> torch.Tensor:
+            stays = value.dtype is torch.float64 or name in self.optional_states
+            dtype = value.dtype if stays else torch.float32
+            return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+        return {name: copy(name, value) for name, value in values.items()}
+
+    def live(self, tensor: Any, context: Context) -> Any:
         """An array through which a script reads and writes `tensor`."""
-        return NDArray(tensor, context)
+        return tensor.value if isinstance(tensor, ArrayTree) else NDArray(tensor, context)
 
     def result(self, tensor: torch.Tensor, context: Context) -> Any:
         """A fresh `tensor` for the user to keep, as an array of the model's own library."""
@@ -148,42 +220,64 @@ class DeviceExecutor(ABC):
         self.replica = replica
         self.plan = plan
         self.grad_req = {name: req for name, req in grad_req.items() if req != "null"}
-        self.inputs = {
+        self.inputs: dict[str, Any] = {
             name: self._zeros(shape, plan.dtypes.get(name, torch.float32))
             for name, shape in plan.inputs.items()
+            if name not in plan.trees
         }
         self._fed = {name: t for name, t in self.inputs.items() if name not in plan.carried}
         for name in plan.carried:
             self.inputs[name] = replica.carried.setdefault(
                 (name, plan.inputs[name]), self.inputs[name]
             )
-        self.arguments = {**replica.params, **self.inputs}
-        self.gradients = {
-            name: self._zeros(plan.inputs[name]) if name in plan.inputs else replica.grads[name]
-            for name in self.grad_req
+        self.input_grads = {
+            n: self._zeros(plan.inputs[n]) for n in self.grad_req if n in self.inputs
         }
-        self.results: Sequence[torch.Tensor] = ()
+        self.results: Sequence[Any] = ()
         """The outputs of the last forward pass, in float32, valid until the next."""
+        self.output_names: Sequence[str] = engine.output_names
+        self.output_axes: Sequence[RowAxis | None] = plan.rows.outputs
         self.term: LossTerm | None = None
-        """The loss, where it is not among the outputs."""
+        """The last forward pass's loss, where that is not among the outputs."""
 
-    def start_step(
-        self, shard: Mapping[str, torch.Tensor]
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    @property
+    def arguments(self) -> dict[str, torch.Tensor]:
+        return {**self.replica.params, **self.inputs}
+
+    @property
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """Where they are to be found after a backward pass."""
+        wants_params = len(self.grad_req) > len(self.input_grads)
+        held = {**self.replica.grads, **self.input_grads} if wants_params else self.input_grads
+        return {name: held[name] for name in self.grad_req if name in held}
+
+    @property
+    def output_shapes(self) -> Sequence[Shape]:
+        return [tuple(result.shape) for result in self.results] or self.plan.outputs
+
+    def start_step(self, shard: Mapping[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each input with the tensor of `shard` to fill it from. An absent label reads as zeros."""
         if self.replica.throttle is not None:
             self.replica.throttle.start_step()
         pairs = []
         for name, buffer in self._fed.items():
-            if name in shard:
-                pairs.append((buffer, shard[name]))
-            else:
+            if (source := shard.get(name)) is None:
                 buffer.zero_()
+            elif isinstance(source, ArrayTree):
+                raise ShapeError(
+                    f"'{name}' was bound as one array, but is now a tree of {source.describe()}. "
+                    f"Bind it as DataDesc('{name}', {source.shape}, object)."
+                )
+            else:
+                pairs.append((buffer, source))
         return pairs
 
     @abstractmethod
     def forward(self, is_train: bool = False) -> None:
         """Compute `results` from the loaded inputs."""
+
+    def check_backward(self, has_out_grads: bool) -> None:  # noqa: B027
+        """Raise what `backward` would, while the gradients of the last one are still there."""
 
     @abstractmethod
     def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
@@ -209,9 +303,9 @@ class DeviceExecutor(ABC):
 
     def skip_backward(self) -> None:
         """Leave the gradients of a step without rows."""
-        for name, req in self.grad_req.items():
-            if req == "write":
-                self.gradients[name].zero_()
+        for name, gradient in self.gradients.items():
+            if self.grad_req[name] == "write":
+                gradient.zero_()
 
     def free_activations(self) -> None:  # noqa: B027
         """Another shape is taking over: let go of whatever a backward pass would have needed."""
@@ -229,20 +323,20 @@ class DeviceExecutor(ABC):
 
     @property
     def arg_dict(self) -> dict[str, Any]:
-        return self._live(self.arguments, self.engine.arg_names)
+        return self._live("arguments", self.engine.arg_names)
 
     @property
     def grad_dict(self) -> dict[str, Any]:
         self.replica.has_gradients = True
-        return self._live(self.gradients, self.engine.arg_names)
+        return self._live("gradients", self.engine.arg_names)
 
     @property
     def aux_dict(self) -> dict[str, Any]:
-        return self._live(self.replica.aux, self.engine.aux_names)
+        return self._live("replica.aux", self.engine.aux_names)
 
     @property
     def output_dict(self) -> dict[str, Any]:
-        return dict(zip(self.engine.output_names, self.outputs, strict=False))
+        return dict(zip(self.output_names, self.outputs, strict=False))
 
     @property
     def arg_arrays(self) -> list[Any]:
@@ -261,8 +355,10 @@ class DeviceExecutor(ABC):
         results = self.results or [self._zeros(shape) for shape in self.plan.outputs]
         return [self.engine.live(result, self.replica.context) for result in results]
 
-    def _live(self, tensors: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
-        self.engine.wait()
+    def _live(self, kind: str, names: Sequence[str]) -> dict[str, Any]:
+        with self.engine.stepping():
+            self.engine.wait()
+            tensors = attrgetter(kind)(self)
         context, self.replica.has_live_arrays = self.replica.context, True
         return {n: self.engine.live(tensors[n], context) if n in tensors else None for n in names}
 

@@ -57,8 +57,9 @@ def create_network_engine(
     if own == "torch":
         from .torch.nn.engine import TorchNetworkEngine
 
-        return TorchNetworkEngine(model, loss, contexts, compile, precision)
-    from .jax.engine import JaxEngine, reserve
+        return TorchNetworkEngine(model, loss, compile, precision)
+    from .jax.devices import reserve
+    from .jax.engine import JaxEngine
 
     reserve(contexts)
     return JaxEngine(model, loss, compile, precision)

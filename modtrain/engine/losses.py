@@ -1,30 +1,31 @@
 """The loss of a PyTorch or Flax model, as far as that does not depend on the framework."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
-import torch
-
+from .._trees import branches
 from ..errors import ShapeError
 from ..symbol.outline import Shape
+from .outputs import named_outputs
 from .shape_plan import differ_by_unit_axes
 
-_NAMES = ("cross_entropy", "mse")
+_NAMES = ("cross_entropy", "mse", "model")
+_WEIGHTS = ("rows", "sum")
 
 
 @dataclass(frozen=True)
 class LossSpec:
-    """A name, or `function(outputs, *labels)`. Either is a mean over a device's rows.
+    """A name, or `function(outputs, *labels)`. `weight` is `Module`'s `loss_weight`.
 
-    A named loss is between the model's first output and its one label.
+    "cross_entropy" and "mse" are between the model's first output and its one label.
     """
 
     function: str | Callable[..., Any]
     ignore_label: int | None = None
     label_smoothing: float = 0.0
+    weight: str | Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.function, type):
@@ -38,9 +39,23 @@ class LossSpec:
             raise ValueError("ignore_label and label_smoothing need loss='cross_entropy'")
         if not 0 <= self.label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be from 0 to 1, but is {self.label_smoothing}")
+        if self.weight is not None and self.is_built_in:
+            raise ValueError(f"loss={self.function!r} knows its weight, and takes no loss_weight")
+        if not (self.weight is None or callable(self.weight) or self.weight in _WEIGHTS):
+            raise ValueError(
+                f"loss_weight must be a function or one of {_WEIGHTS}, but is {self.weight!r}"
+            )
+
+    @property
+    def is_models_own(self) -> bool:
+        return isinstance(self.function, str) and self.function == "model"
+
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.function, str) and not self.is_models_own
 
     def label_shapes(self, given: Sequence[Shape], output: Shape, usual_axis: int) -> list[Shape]:
-        """The shapes in which the loss takes labels of the `given` ones."""
+        """The shapes in which labels of the `given` ones fit the first `output`."""
         if callable(self.function):
             # Either shape of one value a row could broadcast against the other, unnoticed.
             return [
@@ -74,44 +89,48 @@ def class_axis(label: Shape, output: Shape, usual_axis: int) -> int:
     return (usual_axis if fits else -usual_axis) % len(output)
 
 
-class LossTerm:
-    """One device's part in the loss of a batch.
+class LossTerm(NamedTuple):
+    """The loss of some rows."""
 
-    The loss is the mean of the devices' `value`s under their `weight`s, so a backward pass starts
-    from its `share` of those.
+    value: Any
+    weight: Any
+    """What it is a mean over, as a number or a scalar array; or None, if it is a sum."""
+    parts: Mapping[str, Any]
+    """What else the loss returned, to be logged."""
+
+
+def split_loss(returned: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The value to train on and the other scalars, in what a loss returned. None if there is none.
+
+    That is a scalar, something with a `loss`, a dict of losses to add up, or a tuple with one.
     """
-
-    def __init__(
-        self, device: torch.device, count: int, labels: torch.Tensor | None, loss: LossSpec
-    ):
-        self.value = torch.full((), math.nan, device=device)
-        self.share = torch.ones((), device=device)
-        self._count, self._ignored = count, loss.ignore_label
-        self._labels = None if loss.ignore_label is None else labels
-        self._fraction = 1.0
-
-    def weight(self) -> float | torch.Tensor:
-        """What the value is a mean over: rows, or labels that are not ignored."""
-        if self._labels is None or self._ignored is None:
-            return self._count
-        return (self._labels != self._ignored).sum(dtype=torch.float64)
+    if (children := branches(returned)) is None:
+        returned = getattr(returned, "loss", returned)
+        return (returned, {}) if _is_one_value(returned) else None
+    scalars = {name: array for name, array in named_outputs(returned) if not array.shape}
+    if _is_one_value(value := children.get("loss", ())):
+        numbers = {str(key): each for key, each in children.items() if isinstance(each, Real)}
+        return value, {n: v for n, v in (scalars | numbers).items() if n != "loss"}
+    if isinstance(returned, Mapping) and scalars:
+        first, *others = scalars.values()
+        return sum(others, first), scalars
+    if isinstance(returned, tuple) and len(scalars) == 1:
+        return scalars.popitem()[1], {}
+    return None
 
 
-def share_out(terms: Sequence[LossTerm]) -> float | torch.Tensor:
-    """Give each term its share, and return the weight of all. No GPU is waited for."""
-    if terms[0]._labels is None:
-        count = sum([term._count for term in terms])
-        for term in terms:
-            if (fraction := term._count / count) != term._fraction:
-                term.share.fill_(fraction)
-                term._fraction = fraction
-        return count
-    weights = [torch.as_tensor(term.weight()).to(terms[0].share.device) for term in terms]
-    total = reduce(torch.add, weights)
-    divisor = total.clamp(min=1)
-    for term, weight in zip(terms, weights, strict=True):
-        term.share.copy_(weight / divisor)
-    return total
+def no_scalar(returned: Any, source: str) -> ShapeError:
+    """The error for what `split_loss` found no value in."""
+    shapes = [tuple(array.shape) for _, array in named_outputs(returned)]
+    found = f"the shape {', '.join(map(str, shapes[:4]))}" if shapes else "no array"
+    return ShapeError(
+        f"{source} must return a scalar, something with a .loss, or a dict of losses, but "
+        f"returned {found}"
+    )
+
+
+def _is_one_value(value: Any) -> bool:
+    return tuple(getattr(value, "shape", (0,))) in ((), (1,))
 
 
 def _alike(first: Shape, second: Shape) -> bool:

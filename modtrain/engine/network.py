@@ -1,7 +1,8 @@
 """What the engines share that run a network: a PyTorch or a Flax model, with a loss beside it.
 
 A network has no graph to infer shapes from. A shape probe runs it on a few rows instead, which also
-tells where its outputs keep their rows, and which types its inputs need.
+tells where its outputs keep their rows, and which types and shapes its inputs need. Trees are not
+probed: they reach the model as they come, and its outputs are taken as they turn out.
 """
 
 from __future__ import annotations
@@ -9,16 +10,17 @@ from __future__ import annotations
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from ..batch.normalise import InputSpec
 from ..batch.rows import count_rows
+from ..batch.tree import TreeReader, TreeType
 from ..errors import ModtrainError, ShapeError
 from ..io import DataDesc
 from ..symbol.labels import ClassLabel
@@ -26,7 +28,8 @@ from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, RowFlow, with_rows
 from ..symbol.summary import Layer, Summary
 from .base import Engine
-from .losses import LossSpec, LossTerm, class_axis
+from .losses import LossTerm, class_axis
+from .objective import Objective, ShardForm
 from .shape_plan import ShapePlan
 
 T = TypeVar("T")
@@ -34,13 +37,21 @@ T = TypeVar("T")
 # Few, so that a probe is cheap; and two, to see what grows with the batch.
 _PROBE_ROWS = (2, 3)
 
+# A model that has taken this many lengths or sizes of image is trusted with any other.
+_PROBED_SIZES = 4
+
+LossPlacement = Literal["each device", "gathered", "unsplit"]
+"""Where the loss is computed: on each shard, on the first device from all shards' outputs, or with
+the whole batch on that device."""
+
 
 class TensorSpec(NamedTuple):
     shape: Shape
     dtype: torch.dtype
 
 
-TensorSpecs = tuple[TensorSpec, ...]
+Specs = tuple[tuple[str, TensorSpec | TreeType], ...]
+"""Inputs by name."""
 
 
 class ShapeProbe(NamedTuple):
@@ -54,59 +65,95 @@ class ShapeProbe(NamedTuple):
 class LossProbe(NamedTuple):
     """What a loss did with zeros."""
 
-    shape: Shape | None
-    """Of its value, or None if that is no array."""
+    shapes: Sequence[Shape]
+    """Of all that it computed on the way."""
     indices: tuple[ClassLabel, ...] = ()
     """The labels that it handed to a kernel as class indices, if that kernel checks no range."""
+
+
+class DryPass(NamedTuple):
+    """What a model and its loss made of some real rows, with as little randomness as they allow."""
+
+    returned: Any
+    """With tensors for its arrays."""
+    term: LossTerm | None
+    gradient: torch.Tensor | None
+    """That of some parameters of each layer, as one vector."""
+    is_random: bool
 
 
 class NetworkEngine(Engine):
     """A network's parameters have names and shapes only once `prepare` has seen its inputs."""
 
-    usual_class_axis: ClassVar[int]
     gives_logits = True
+    trees: TreeReader
 
-    def __init__(self, model: Any, loss: LossSpec | None) -> None:
-        self.model, self.loss = model, loss
-        self.averages_loss = loss is not None
-        self.data_names: list[str] = []
-        self.label_names: list[str] = []
+    def __init__(self, model: Any, objective: Objective) -> None:
+        self.model, self.objective, self.loss = model, objective, objective.loss
+        self.averages_loss = self.loss is not None
+        self.trees = TreeReader(whole=self.loss is not None and self.loss.is_models_own)
         self.arg_names, self.aux_names, self.output_names = [], [], []
+        self.is_probed = True
+        """Whether its plans tell the outputs' names and batch axes."""
+        self.loss_placement: LossPlacement | None = None
+        """None until a batch has been split between devices."""
+        self.gather_axes: dict[str, RowAxis | None] = {}
+        """Along which the outputs are joined for the loss. Those with None are averaged."""
         self._states: dict[str, Shape] = {}
         self._hints: dict[str, Any] = {}
         self._dtypes: dict[str, torch.dtype] = {}
-        self._layers: Sequence[Layer] = ()
-        self.is_behind = False
-        """Whether there have been updates since the model was last given the module's values."""
+        self._layers: Sequence[Layer] | None = None
+        self._probed_sizes: dict[Any, Any] = {}
         self._probed_model = lru_cache(maxsize=64)(self._probe_model)
         self._probed_loss = lru_cache(maxsize=64)(self._probe_loss)
 
     @abstractmethod
-    def _probe_model(self, data: TensorSpecs) -> ShapeProbe:
-        """Run the model on zeros, with no side effect but to make the parameters that it lacks."""
+    def _start(self, data: Specs) -> None:
+        """Have the model make the parameters that it lacks, for inputs like these."""
 
     @abstractmethod
-    def _probe_loss(self, data: TensorSpecs, labels: TensorSpecs) -> LossProbe:
+    def _probe_model(self, data: Specs) -> ShapeProbe:
+        """Run the model on zeros, with no side effect."""
+
+    @abstractmethod
+    def _probe_loss(self, inputs: Specs, form: ShardForm) -> LossProbe:
         """Likewise in training, with the loss."""
 
     @abstractmethod
-    def own_values(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    def dry_pass(
+        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, gradient: bool = False
+    ) -> DryPass:
+        """Likewise on real `inputs`, which lie on the first device."""
+
+    @abstractmethod
+    def gathered_loss(
+        self, returned: Any, labels: Mapping[str, Any], plan: ShapePlan, rows: int, training: bool
+    ) -> tuple[LossTerm, Callable[[], None]]:
+        """The loss of these tensors, and what then sends its gradient back through them."""
+
+    @property
+    @abstractmethod
+    def has_values(self) -> bool:
+        """Whether the model holds all its weights itself, even before it has seen any input."""
+
+    @abstractmethod
+    def own_values(self) -> tuple[Mapping[str, torch.Tensor], Mapping[str, torch.Tensor]]:
         """The model's parameters and auxiliary states, each with at least one axis."""
 
     @abstractmethod
-    def publish(self, params: Mapping[str, torch.Tensor], aux: Mapping[str, torch.Tensor]) -> None:
-        """Put these values into the user's model."""
+    def assign(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Give these to a model that `has_values`, while it is not bound."""
 
-    def edited(self) -> list[str]:
-        """What the user has changed in the model since the last `publish`."""
-        return []
-
-    def is_written(self) -> bool:
-        """Whether a glance, cheap enough for every step, shows that something is `edited`."""
+    def loss_reads_side_state(self, inputs: Mapping[str, Any], form: ShardForm) -> bool:
+        """Whether the loss reads something that the model computes and does not return."""
         return False
 
     def frozen(self) -> list[str]:
-        """The parameters that the model itself marks as not to be trained."""
+        """The parameters that the model itself marks as not to be trained, at this moment."""
+        return []
+
+    def untrainable(self) -> list[str]:
+        """Those that never can be."""
         return []
 
     def flattened(self, given: Mapping[Any, Any]) -> Mapping[str, Any]:
@@ -117,29 +164,51 @@ class NetworkEngine(Engine):
         """These values in that arrangement."""
         raise TypeError("a PyTorch model holds its own weights: see its state_dict()")
 
+    @property
+    def loss_decomposes(self) -> bool:
+        """Whether the loss of a batch is known to follow from its shards' losses and weights."""
+        return self.loss is None or self.loss.is_built_in or self.loss.weight is not None
+
+    @property
+    def gathers_loss(self) -> bool:
+        if self.loss_placement is not None or len(self.replicas) < 2:
+            return self.loss_placement == "gathered"
+        return not (self.loss_decomposes or self.objective.model_sees_labels)
+
+    @property
+    def runs_unsplit(self) -> bool:  # type: ignore[override]
+        return self.loss_placement == "unsplit"
+
     def name_inputs(self, data_names: Sequence[str], label_names: Sequence[str]) -> None:
-        """The model takes the data in this order, and the loss the labels."""
-        self.data_names, self.label_names = list(data_names), list(label_names) if self.loss else []
-        self.arg_names = self.data_names + self.label_names
+        """The model takes the data, and the loss the labels, in this order."""
+        labels = label_names if self.loss and not self.loss.is_models_own else ()
+        self.objective.data_names, self.objective.label_names = tuple(data_names), tuple(labels)
+        self.arg_names = list(dict.fromkeys([*data_names, *labels]))
 
     def prepare(self, data: Sequence[DataDesc], labels: Sequence[DataDesc]) -> None:
         """Learn the model's parameters and outputs, from inputs like these."""
         described = InputSpec.described_by(data, labels)
         self._hints = {desc.name: desc.dtype for desc in (*data, *labels)}
         shapes = {desc.name: desc.shape for desc in data}
-        rows = count_rows(shapes, described)
+        self.is_probed = not any(map(self._is_tree, shapes))
         try:
-            probe = self._probes(shapes, described, rows)[0][1]
+            if self.is_probed:
+                probes = self._probes(shapes, described, count_rows(shapes, described))
+                # A detector, for one, returns a list with an entry for each row.
+                self.is_probed = probes[0][1].outputs.keys() == probes[-1][1].outputs.keys()
+                self.output_names[:], self._layers = probes[0][1].outputs, probes[0][1].layers
+            else:
+                self._with_fitting_types(shapes, self._start)
         except ShapeError as error:
             inputs = " and ".join(f"'{name}' of shape {shape}" for name, shape in shapes.items())
             raise ShapeError(f"the model does not fit its input {inputs}: {error}") from error
         params, aux = self.own_values()
-        if clashes := [name for name in self.data_names + self.label_names if name in params]:
+        if clashes := [name for name in self.arg_names if name in params]:
             raise ValueError(f"'{clashes[0]}' names both an input and a parameter of the model")
-        self._states = {name: tuple(value.shape) for name, value in (params | aux).items()}
-        self.arg_names = [*self.data_names, *params, *self.label_names]
-        self.aux_names, self.output_names = list(aux), list(probe.outputs)
-        self._layers = probe.layers
+        self._data_shapes = shapes
+        self._states = {name: tuple(value.shape) for name, value in params.items()}
+        self.arg_names = list(dict.fromkeys([*self.objective.data_names, *params, *self.arg_names]))
+        self.aux_names = list(aux)
 
     def plan(
         self,
@@ -148,8 +217,63 @@ class NetworkEngine(Engine):
         described: InputSpec,
         input_names: Collection[str],
     ) -> ShapePlan:
-        inputs = {name: given[name] for name in self.data_names}
+        names = [*self.objective.data_names]
+        if all(name in given for name in self.objective.label_names):
+            names += self.objective.label_names
+        inputs = {name: given[name] for name in names}
         rows = count_rows(inputs, described)
+        if not self.is_probed:
+            return self._unprobed_plan(inputs, rows)
+        if any(len(usual.get(name, ())) != len(shape) for name, shape in inputs.items()):
+            return self._probed_plan(inputs, described, rows)
+
+        # What a shape's execution mode follows from must not depend on which others came first.
+        like_usual = _resized({name: usual[name] for name in inputs}, described, rows)
+        if inputs == like_usual:
+            return self._probed_plan(inputs, described, rows)
+        plan = self._probed_plan(like_usual, described, rows)
+        first = self.objective.data_names[0]
+        work = plan.activations * math.prod(inputs[first]) // math.prod(like_usual[first])
+        sizes, seen = tuple(_resized(inputs, described, 1).values()), self._probed_sizes
+        if len(seen) < _PROBED_SIZES or sizes in seen or len(set(seen.values())) > 1:
+            plan = self._probed_plan(inputs, described, rows)
+            seen[sizes] = plan.checked_labels or next(iter(seen.values()), ())
+        return replace(plan, inputs=inputs, activations=work)
+
+    def last_layer(self, param_names: Collection[str]) -> list[str]:
+        if self._layers is None:
+            self._layers = self._with_fitting_types(self._data_shapes, self._probed_model).layers
+        trained = [layer for layer in self._layers if layer.params]
+        return [weight.name for layer in trained[-1:] for weight in layer.weights]
+
+    def summarise(
+        self, inputs: Mapping[str, Shape], param_names: Sequence[str], fixed: Collection[str]
+    ) -> Summary:
+        data = {name: inputs[name] for name in self.objective.data_names}
+        layers = [Layer(name, "input", (shape,)) for name, shape in data.items()]
+        fixed = {*fixed, *self.frozen()}
+        for layer in self._with_fitting_types(data, self._probed_model).layers:
+            weights = (w._replace(role="fixed") if w.name in fixed else w for w in layer.weights)
+            layers.append(layer._replace(weights=tuple(weights)))
+        return Summary(layers)
+
+    def _unprobed_plan(self, inputs: Mapping[str, Shape], rows: int) -> ShapePlan:
+        arrays = [name for name in inputs if not self._is_tree(name)]
+        return ShapePlan(
+            inputs=dict(inputs),
+            states=self._states,
+            outputs=(),
+            rows=RowFlow(()),
+            class_labels=(),
+            activations=0,
+            batch_rows=rows,
+            dtypes={name: self._candidates(name)[0] for name in arrays},
+            trees=tuple(name for name in inputs if name not in arrays),
+        )
+
+    def _probed_plan(
+        self, inputs: Mapping[str, Shape], described: InputSpec, rows: int
+    ) -> ShapePlan:
         probes = self._probes(inputs, described, rows)
         few, probe = probes[0]
         if len(probes) == 1:
@@ -162,68 +286,66 @@ class NetworkEngine(Engine):
             with_rows(shape, axis.axis, shape[axis.axis] // few * rows) if axis else shape
             for shape, axis in zip(probe.outputs.values(), flow.outputs, strict=True)
         )
-
-        classes: list[ClassLabel] = []
-        indices: tuple[ClassLabel, ...] = ()
-        if self.loss and all(name in given for name in self.label_names):
-            shapes = [given[name] for name in self.label_names]
-            shapes = self.loss.label_shapes(shapes, outputs[0], self.usual_class_axis)
-            inputs |= dict(zip(self.label_names, shapes, strict=True))
-            if shapes and self.loss.takes_indices(shapes[0], outputs[0]):
-                count = outputs[0][class_axis(shapes[0], outputs[0], self.usual_class_axis)]
-                classes.append(ClassLabel(self.label_names[0], count, self.loss.ignore_label))
-            indices = self._check_loss(_resized(inputs, described, few), bool(classes))
-            # A contrastive loss, for one, has as many classes as rows.
-            for more_rows, _ in probes[1:] if indices else ():
-                again = self._check_loss(_resized(inputs, described, more_rows), False)
-                indices = tuple(label for label in indices if label in again)
-
+        labels = self.objective.label_names
+        has_loss = self.loss and all(n in inputs and not self._is_tree(n) for n in labels)
+        counts = [count for count, _ in probes]
+        of_labels = self._plan_labels(inputs, described, counts, outputs) if has_loss else {}
         elements = sum(math.prod(shape or ()) for layer in probe.layers for shape in layer.shapes)
-        return ShapePlan(
-            inputs=inputs,
-            states=self._states,
-            outputs=outputs,
-            rows=flow,
-            class_labels=tuple(classes),
-            activations=elements * rows // few,
-            dtypes={name: self._dtypes[name] for name in inputs},
-            batch_rows=rows,
-            loss_indices=indices,
+        plan = self._unprobed_plan(inputs, rows)
+        return replace(
+            plan, outputs=outputs, rows=flow, activations=elements * rows // few, **of_labels
         )
 
-    def loss_term(self, plan: ShapePlan, inputs: Mapping[str, torch.Tensor]) -> LossTerm | None:
-        """For an executor with these input buffers; None if it has no loss or lacks the labels."""
-        if self.loss is None or any(name not in inputs for name in self.label_names):
-            return None
-        device = inputs[self.data_names[0]].device
-        if not plan.class_labels:
-            return LossTerm(device, plan.batch_rows, None, self.loss)
-        labels = inputs[self.label_names[0]]
-        return LossTerm(device, labels.numel(), labels, self.loss)
-
-    def last_layer(self, param_names: Collection[str]) -> list[str]:
-        trained = [layer for layer in self._layers if layer.params]
-        return [weight.name for layer in trained[-1:] for weight in layer.weights]
-
-    def summarise(
-        self, inputs: Mapping[str, Shape], param_names: Sequence[str], fixed: Collection[str]
-    ) -> Summary:
-        probe = self._probed_model(
-            tuple(TensorSpec(inputs[n], self._dtypes[n]) for n in self.data_names)
+    def _plan_labels(
+        self,
+        inputs: Mapping[str, Shape],
+        described: InputSpec,
+        counts: Sequence[int],
+        outputs: Sequence[Shape],
+    ) -> dict[str, Any]:
+        """The fields of a plan that say how the loss takes its labels. Refuses one that fails."""
+        loss = self.loss
+        assert loss is not None
+        names, usual_axis = self.objective.label_names, self.objective.usual_class_axis
+        output = next(
+            (s for n, s in zip(self.output_names, outputs, strict=False) if n != "loss"), ()
         )
-        layers = [Layer(name, "input", (inputs[name],)) for name in self.data_names]
-        for layer in probe.layers:
-            weights = (w._replace(role="fixed") if w.name in fixed else w for w in layer.weights)
-            layers.append(layer._replace(weights=tuple(weights)))
-        return Summary(layers)
+        given = [inputs[name] for name in names]
+        fitting = loss.label_shapes(given, output, usual_axis)
+
+        def probe(rows: int, reshapes: bool) -> LossProbe:
+            shapes, form = _resized(inputs, described, rows), ShardForm(rows, reshapes)
+            try:
+                return self._with_fitting_types(shapes, lambda s: self._probed_loss(s, form))
+            except ShapeError as error:
+                raise ShapeError(f"the loss, or the model in training, failed: {error}") from error
+
+        if loss.is_built_in:
+            takes_indices = loss.takes_indices(fitting[0], output)
+            if names[0] not in self.objective.data_names:
+                self._dtypes[names[0]] = torch.int64 if takes_indices else self._float_types()[0]
+            probe(counts[0], False)
+            classes = output[class_axis(fitting[0], output, usual_axis)] if takes_indices else 0
+            label = ClassLabel(names[0], classes, loss.ignore_label)
+            return {"class_labels": (label,) * takes_indices}
+
+        reshapes = fitting != given and _needs_reshaping(probe, counts[-1])
+        indices = probe(counts[0], reshapes).indices
+        # A contrastive loss, for one, has as many classes as rows.
+        again = probe(counts[-1], reshapes).indices if indices else ()
+        return {
+            "reshapes_labels": reshapes,
+            "loss_indices": tuple(i for i in indices if i in again),
+        }
 
     def _probes(
-        self, data: Mapping[str, Shape], described: InputSpec, rows: int
+        self, inputs: Mapping[str, Shape], described: InputSpec, rows: int
     ) -> list[tuple[int, ShapeProbe]]:
         """The model at two batch sizes; or at `rows` alone, if it takes no other."""
+        data = {name: inputs[name] for name in self.objective.data_names}
 
         def attempt(count: int) -> tuple[int, ShapeProbe]:
-            shapes = _resized({name: data[name] for name in self.data_names}, described, count)
+            shapes = _resized(data, described, count)
             return count, self._with_fitting_types(shapes, self._probed_model)
 
         try:
@@ -231,44 +353,28 @@ class NetworkEngine(Engine):
         except ShapeError:
             return [attempt(rows)]
 
-    def _check_loss(
-        self, inputs: Mapping[str, Shape], takes_indices: bool
-    ) -> tuple[ClassLabel, ...]:
-        """Refuse a loss that fails, and give its `LossProbe.indices`."""
-        assert self.loss is not None
-        if not callable(self.loss.function):
-            self._dtypes[self.label_names[0]] = torch.int64 if takes_indices else torch.float32
-        count = len(self.data_names)
-        try:
-            shape, indices = self._with_fitting_types(
-                inputs, lambda specs: self._probed_loss(specs[:count], specs[count:])
-            )
-        except ShapeError as error:
-            raise ShapeError(f"the loss, or the model in training, failed: {error}") from error
-        if shape not in ((), (1,)):
-            found = "no array" if shape is None else f"the shape {shape} for {_PROBE_ROWS[0]} rows"
-            raise ShapeError(
-                f"the loss must return a scalar, the mean over its rows, but returned {found}"
-            )
-        return indices
-
-    def _with_fitting_types(
-        self, shapes: Mapping[str, Shape], attempt: Callable[[TensorSpecs], T]
-    ) -> T:
+    def _with_fitting_types(self, shapes: Mapping[str, Shape], attempt: Callable[[Specs], T]) -> T:
         """`attempt`, on the first types for these inputs that it accepts. They are then kept.
 
         MXNet's iterators give everything as float32, class and token numbers too.
         """
+        choices: list[list[Any]] = [
+            [TreeType.of(self._hints[name])]
+            if self._is_tree(name)
+            else [TensorSpec(shape, dtype) for dtype in self._candidates(name)]
+            for name, shape in shapes.items()
+        ]
         failures = []
-        for dtypes in itertools.product(*map(self._candidates, shapes)):
+        for specs in itertools.product(*choices):
             try:
-                result = attempt(tuple(map(TensorSpec, shapes.values(), dtypes)))
+                result = attempt(named := tuple(zip(shapes, specs, strict=True)))
             except (ModtrainError, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 failures.append(error)
             else:
-                self._dtypes |= dict(zip(shapes, dtypes, strict=True))
+                if self.is_probed:
+                    self._dtypes |= {n: s.dtype for n, s in named if isinstance(s, TensorSpec)}
                 return result
         reason = next(iter(str(failures[0]).strip().splitlines()), "")
         raise ShapeError(f"{type(failures[0]).__name__}: {reason}") from failures[0]
@@ -276,26 +382,29 @@ class NetworkEngine(Engine):
     def _candidates(self, name: str) -> list[torch.dtype]:
         if name in self._dtypes:
             return [self._dtypes[name]]
-        kind = np.dtype(self._hints.get(name, np.float32))
-        given = {"b": torch.bool, "i": torch.int64, "u": torch.int64}.get(kind.kind, torch.float32)
+        kind, floats = np.dtype(self._hints.get(name, np.float32)), self._float_types()
+        given = {"b": torch.bool, "i": torch.int64, "u": torch.int64}.get(kind.kind, floats[0])
         first = torch.uint8 if kind == np.uint8 else given
-        return list(dict.fromkeys([first, torch.float32, torch.int64, torch.bool]))
+        return list(dict.fromkeys([first, *floats, torch.int64, torch.bool]))
+
+    def _float_types(self) -> list[torch.dtype]:
+        """Those in which the model may want its inputs, the likeliest first."""
+        return [torch.float32]
+
+    def _is_tree(self, name: str) -> bool:
+        return TreeType.describes(self._hints.get(name))
 
 
-def named_outputs(outputs: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The arrays in what a model returns: `output`; `output0`, `output1`; or a dict's keys."""
-    if is_dataclass(outputs) and not isinstance(outputs, Mapping):
-        outputs = {field.name: getattr(outputs, field.name) for field in fields(outputs)}
-    if isinstance(outputs, Mapping):
-        for key, value in outputs.items():
-            yield from named_outputs(value, f"{name}.{key}" if name else str(key))
-    elif isinstance(outputs, (list, tuple)):
-        keys = getattr(outputs, "_fields", None)
-        for number, value in enumerate(outputs):
-            plain = f"{name}.{number}" if name else f"output{number}"
-            yield from named_outputs(value, plain if keys is None else keys[number])
-    elif hasattr(outputs, "shape"):
-        yield name or "output", outputs
+def _needs_reshaping(probe: Callable[[int, bool], LossProbe], rows: int) -> bool:
+    """Whether, with labels as they come, a loss fails or broadcasts the batch against itself."""
+
+    def squares(reshapes: bool) -> float:
+        try:
+            return sum(shape.count(rows) > 1 for shape in probe(rows, reshapes).shapes)
+        except ShapeError:
+            return math.inf
+
+    return (as_given := squares(False)) > 0 and squares(True) < as_given
 
 
 def _resized(shapes: Mapping[str, Shape], described: InputSpec, rows: int) -> dict[str, Shape]:

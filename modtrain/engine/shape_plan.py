@@ -28,6 +28,10 @@ class ShapePlan:
     """The inputs that are not read as float32, and the parameters that are not kept so."""
     loss_indices: tuple[ClassLabel, ...] = ()
     """The labels that a loss of the user's own reads as class indices."""
+    reshapes_labels: bool = False
+    """Whether such a loss cannot take the labels in the shapes that they come in."""
+    trees: tuple[str, ...] = ()
+    """The inputs that are more than one array, and so have no buffer."""
 
     @cached_property
     def checked_labels(self) -> tuple[ClassLabel, ...]:

@@ -15,6 +15,9 @@ from .streaming import Stats, StreamingMetric
 
 __all__ = ["F1", "MCC", "Accuracy", "TopKAccuracy"]
 
+# By how much probabilities may miss a sum of 1, as those in half precision do.
+_SUM_TOLERANCE = 0.02
+
 
 class _HitRate(StreamingMetric):
     """The share of labels that are predicted, leaving out those equal to `ignore_label`."""
@@ -47,6 +50,9 @@ class Accuracy(_HitRate):
 
     Predictions with one value for each label are taken as class indices. A label of -1 counts as
     a miss, unless it is the `ignore_label`, which is not counted.
+
+    A network's labels in the shape of its logits are probabilities, and stand for their likeliest
+    class. If any row of them does not add up to 1, each is a label of its own, with its own logit.
     """
 
     def __init__(
@@ -69,8 +75,12 @@ class Accuracy(_HitRate):
             hits = _hits_in_small_batch(labels.values, pred)
             if hits is not None:
                 return hits
-        if labels.of_logits and pred.ndim == 2:
-            labels = _hardened(labels, pred, self.axis)
+        if labels.of_logits and pred.ndim == 2 and labels.are_soft(pred, self.axis):
+            values = move(labels.values, pred).float()
+            others = torch.count_nonzero((values.sum(self.axis) - 1).abs() > _SUM_TOLERANCE)
+            by_label = torch.count_nonzero((pred > 0) == (values > 0.5))
+            by_row = self._measure(_hardened(labels, pred, self.axis), pred)
+            return *by_row, by_label, pred.numel(), others
         if labels.values.numel() == pred.numel():
             classes = labels.paired_with(pred).long()
             return self._count(
@@ -79,6 +89,10 @@ class Accuracy(_HitRate):
         axis = labels.class_axis(pred, self.axis)
         classes = self._classes(labels, pred, axis)
         return self._count(pred.argmax(axis) == classes, classes, labels)
+
+    def _sum_and_count(self, stats: Stats) -> Sequence[float]:
+        is_multi_label = len(stats) > 2 and stats[4] > 0
+        return stats[2:4] if is_multi_label else stats[:2]
 
 
 @registry.register

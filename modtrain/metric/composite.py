@@ -9,6 +9,7 @@ from .base import EvalMetric, Names, as_list, as_pairs, overrides, registry
 from .custom import CustomMetric
 from .labels import about_model
 from .streaming import StreamingMetric
+from .torchmetrics import TorchMetric, is_torchmetric
 
 __all__ = ["CompositeEvalMetric", "alias", "create", "register"]
 
@@ -105,12 +106,14 @@ def alias(*names: str) -> Callable[[C], C]:
 
 
 def create(metric: Any, *args: Any, **kwargs: Any) -> Any:
-    """A metric from a name, a config, a function of (label, pred), or a list of any of these.
+    """A metric from a name, a config, a function of (label, pred), a torchmetrics one, or a list.
 
     A finished metric, ours or real MXNet's, is returned as it is.
     """
     if is_mxnet_metric(metric):
         return metric
+    if is_torchmetric(metric):
+        return TorchMetric(metric)
     if isinstance(metric, list | tuple):
         return CompositeEvalMetric([create(child, *args, **kwargs) for child in metric])
     if isinstance(metric, type):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .._distributed import ProcessGroup
+from .._trees import map_arrays
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
 from .base import EvalMetric, as_list, overrides
@@ -81,7 +82,7 @@ class DistributedMetric:
         return self._relays[-1]
 
 
-Arrays = dict[Any, torch.Tensor]
+Arrays = dict[Any, Any]
 # Whether it was `update_dict`, the labels, the outputs, and the value of `about_model`.
 _Update = tuple[bool, Arrays, Arrays, Any]
 
@@ -111,7 +112,13 @@ class _Relay(EvalMetric):
 
     def _make(self, by_name: bool, labels: Arrays, preds: Arrays, about: Any) -> None:
         about_model.set(about)
-        sides = [{key: NDArray(tensor) for key, tensor in side.items()} for side in (labels, preds)]
+        sides = [
+            {
+                key: NDArray(value) if torch.is_tensor(value) else value
+                for key, value in side.items()
+            }
+            for side in (labels, preds)
+        ]
         if by_name:
             update_any(self._metric, *sides)
         else:
@@ -119,17 +126,15 @@ class _Relay(EvalMetric):
             self._metric.update(*(list(map(own, side.values())) for side in sides))
 
     def _hold(self, by_name: bool, *sides: Mapping[Any, Any]) -> None:
-        labels, preds = (
-            {key: as_tensor(array).to("cpu", copy=True) for key, array in side.items()}
-            for side in sides
-        )
+        labels, preds = map_arrays(lambda a: as_tensor(a).to("cpu", copy=True), [*map(dict, sides)])
         self._calls.append((by_name, labels, preds, about_model.get()))
 
 
 def _joined(calls: list[_Update]) -> list[_Update]:
     """One call with the rows of all, unless their arrays differ in more than the first axis."""
-    forms = {tuple(t.shape[1:] for side in call[1:3] for t in side.values()) for call in calls}
-    if len(forms) > 1:
+    values = [[value for side in call[1:3] for value in side.values()] for call in calls]
+    has_trees = not all(torch.is_tensor(value) for own in values for value in own)
+    if has_trees or len({tuple(value.shape[1:] for value in own) for own in values}) > 1:
         return calls
     by_name, labels, preds, about = calls[0]
     labels = {key: torch.cat([call[1][key] for call in calls]) for key in labels}

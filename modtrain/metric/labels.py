@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Hashable, Mapping
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,6 +79,12 @@ class Labels(NamedTuple):
         """Whether these are a probability for each class, in place of class indices."""
         has_classes = pred.ndim > 1 and -pred.ndim <= axis < pred.ndim and pred.shape[axis] > 1
         return has_classes and self.values.shape == pred.shape
+
+
+def paired_outputs(outputs: Mapping[str, Any], labels: int) -> list[Any]:
+    """Those of a network's that go with this many labels. Further ones are its features, say."""
+    scores = [output for name, output in outputs.items() if name != "loss"]
+    return (scores or list(outputs.values()))[: labels or None]
 
 
 class RangeCheck:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..ndarray.interop import as_tensor
 from .base import Names, registry
 from .labels import Ignored, Labels, mark_ignored, move
+from .loss_parts import weighted
 from .streaming import Reading, Stats, StreamingMetric
 
 __all__ = ["Caffe", "CrossEntropy", "Loss", "NegativeLogLikelihood", "Perplexity", "Torch"]
@@ -149,7 +150,7 @@ class Loss(StreamingMetric):
     ) -> list[Reading]:
         if isinstance(outputs, Scored) and self.output_names is None:
             loss, weight = outputs.loss, outputs.weight
-            return [((0, loss.device), (loss.double() * weight, weight))]
+            return [((0, loss.device), (weighted(loss, weight), weight))]
         return super()._read_dicts(labels, outputs, ignored, logits)
 
     def _read(

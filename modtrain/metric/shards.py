@@ -10,6 +10,7 @@ from .base import overrides
 from .composite import CompositeEvalMetric, create, is_streaming, update_any
 from .labels import Ignored, about_model
 from .streaming import Reading
+from .torchmetrics import TorchMetric
 
 __all__: list[str] = []
 
@@ -22,6 +23,11 @@ Merged = Callable[[], tuple[dict[str, NDArray], dict[str, NDArray]]]
 def as_metric(spec: Any) -> Any:
     """The metric that an `eval_metric` argument stands for. Real MXNet's pass through."""
     return create(spec)
+
+
+def has_fixed_names(metric: Any) -> bool:
+    """Whether it can tell the names of its values before it has seen a batch."""
+    return not any(isinstance(leaf, TorchMetric) for leaf, _ in leaves_of(metric))
 
 
 def update_from_shards(

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..batch.tree import ArrayTree
 from ..errors import LabelError, ShapeError
 from ..ndarray.interop import as_tensor
 from .base import EvalMetric, Names, as_list, overrides
-from .labels import Ignored, Labels, RangeCheck, about_model, ignored_in
+from .labels import Ignored, Labels, RangeCheck, about_model, ignored_in, paired_outputs
 
 __all__: list[str] = []
 
@@ -102,7 +103,7 @@ class StreamingMetric(EvalMetric):
         if self.label_names is not None:
             picked = self._pick(labels, self.label_names, "label")
         if logits and picked and self.output_names is None:
-            del preds[len(picked) :]  # A network's further outputs are its features, say.
+            preds = paired_outputs(outputs, len(picked))
         return self._read(picked, preds, ignored, logits)
 
     def _read(
@@ -121,6 +122,11 @@ class StreamingMetric(EvalMetric):
             )
         readings = []
         for number, (name, label) in enumerate(labels):
+            if isinstance(label, ArrayTree) or isinstance(preds[number], ArrayTree):
+                raise TypeError(
+                    f"metric {self.name!r} needs arrays, but the label or the output is a list or "
+                    "a dict. Pass eval_metric='loss', a torchmetrics object or an EvalMetric."
+                )
             values, pred = as_tensor(label), as_tensor(preds[number])
             if values.numel() or pred.numel():
                 skipped = ignored_in(name, ignored) if ignored else ()

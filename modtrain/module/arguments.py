@@ -11,7 +11,7 @@ import torch
 from .._validation import as_list, whole_number
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import as_descs
-from ..context import Context, as_context
+from ..context import Context, as_context, cpu, gpu, num_gpus
 from ..errors import ModtrainWarning, ParameterError, ShapeError, lacking
 from ..ndarray.interop import as_tensor
 
@@ -43,7 +43,9 @@ def as_names(names: Any) -> list[str]:
 
 
 def contexts(context: Any) -> list[Context]:
-    """One context or several, as a list of ours."""
+    """One context or several, as a list of ours. "auto" is all GPUs, or else the CPU."""
+    if isinstance(context, str) and context == "auto":
+        return [gpu(index) for index in range(num_gpus())] or [cpu()]
     if not (found := [as_context(each) for each in as_list(context)]):
         raise ValueError("a module needs at least one context, such as cpu(0) or gpu(0)")
     return found

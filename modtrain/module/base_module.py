@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,21 +19,33 @@ from ..batch.rows import describe_source
 from ..callback import BatchEndParam, Run  # noqa: F401  (scripts import it from here)
 from ..callback.base import Record, sort_callbacks
 from ..checkpoint import read_params, write_params
+from ..checkpoint.params import NOT_GIVEN
+from ..engine.losses import LossSpec
 from ..errors import CallOrderError, ModtrainWarning
 from ..io.adapters.epoch_iterator import one_epoch
 from ..kvstore import as_kvstore
-from ..metric.shards import as_metric
+from ..metric.loss_parts import LossParts
+from ..metric.shards import as_metric, has_fixed_names
+from ..ndarray.interop import as_tensor
 from ..parallel.data_parallel import DataParallel
-from ..parallel.optimizer_config import DEFAULT_KVSTORE, DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
+from ..parallel.optimizer_config import (
+    DEFAULT_KVSTORE,
+    DEFAULT_OPTIMIZER,
+    DEFAULT_OPTIMIZER_PARAMS,
+    Default,
+)
+from ..parallel.scatter_gather import Tensors
 from ..training.checkpointer import Checkpointer
 from ..training.data import TrainLoader, read_batches
-from ..training.evaluator import Evaluator, evaluate, record_keys
+from ..training.evaluator import Evaluator, evaluate, record_keys, with_parts
 from ..training.protocol import ModelPart
 from ..training.trainer import Hooks, Trainer
 from .arguments import check_length, refuse
 from .params import DEFAULT_INITIALIZER
 
 __all__ = ["BaseModule"]
+
+DEFAULT_METRIC = Default("acc")
 
 
 class BaseModule:
@@ -55,7 +68,7 @@ class BaseModule:
         self,
         train_data: Any,
         eval_data: Any = None,
-        eval_metric: Any = "acc",
+        eval_metric: Any = DEFAULT_METRIC,
         epoch_end_callback: Any = None,
         batch_end_callback: Any = None,
         kvstore: Any = DEFAULT_KVSTORE,
@@ -90,6 +103,7 @@ class BaseModule:
         later call the optimizer takes the settings that are passed, and keeps the rest.
 
         Args:
+            eval_metric: by default the accuracy, or with `loss="model"`, that loss.
             callbacks: `Callback`s, and functions of a `BatchEndParam`.
             max_steps: stop after this many updates. `num_epoch` may then be left out.
             eval_every: validate after this many updates and at the end, not after each epoch.
@@ -107,6 +121,8 @@ class BaseModule:
             raise ValueError("with eval_every, eval_data needs an iterator of its own")
         is_given = kvstore is not DEFAULT_KVSTORE
         process_group = as_kvstore(kvstore)._workers if is_given else self._workers
+        if eval_metric is DEFAULT_METRIC and self._own_loss and self._own_loss.is_models_own:
+            eval_metric = "loss"
         metric = scope["eval_metric"] = as_metric(eval_metric)
         evaluator = Evaluator(
             eval_data,
@@ -120,38 +136,45 @@ class BaseModule:
         run = Run(self, metric, begin_epoch, num_epoch=num_epoch, max_steps=max_steps)
         run.rank, run.num_workers = process_group.rank, process_group.size
         run.metric_keys = record_keys(metric, evaluator.is_wanted and evaluator.metric)
+        metrics = metric, evaluator.metric
+        run._has_all_keys = self._own_loss is None and all(map(has_fixed_names, metrics))
         callbacks, functions = sort_callbacks(as_list(callbacks))
         for callback in callbacks:
             callback.reset(run)
 
         checkpointer = Checkpointer(run, process_group, callbacks)
         loader = TrainLoader(train_data, run, process_group, checkpointer.saved_loaders())
-        self._bind_to_train(*loader.shapes(), force_rebind)
-        if monitor is not None:
-            self.install_monitor(monitor)
-        if force_init or arg_params or aux_params or not self.params_initialized:
-            self.init_params(
-                initializer=initializer,
-                arg_params=arg_params,
-                aux_params=aux_params,
-                allow_missing=allow_missing,
-                force_init=force_init,
-                **given(drop_last_layer=drop_last_layer or None),
+        with self._in_call():
+            self._bind_to_train(*loader.shapes(), force_rebind)
+            if monitor is not None:
+                self.install_monitor(monitor)
+            if force_init or arg_params or aux_params or not self.params_initialized:
+                self.init_params(
+                    initializer=initializer,
+                    arg_params=arg_params,
+                    aux_params=aux_params,
+                    allow_missing=allow_missing,
+                    force_init=force_init,
+                    **given(drop_last_layer=drop_last_layer or None),
+                )
+            options = given(accumulate=accumulate, clip_norm=clip_norm, ema=ema)
+            is_tuned = (
+                optimizer is not DEFAULT_OPTIMIZER
+                or optimizer_params is not DEFAULT_OPTIMIZER_PARAMS
             )
-        options = given(accumulate=accumulate, clip_norm=clip_norm, ema=ema)
-        is_tuned = (
-            optimizer is not DEFAULT_OPTIMIZER or optimizer_params is not DEFAULT_OPTIMIZER_PARAMS
-        )
-        if not self.optimizer_initialized:
-            self.init_optimizer(
-                kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params, **options
-            )
-        elif is_tuned or options or process_group is not self._workers:
-            self._retune_optimizer(kvstore, optimizer, optimizer_params, **options)
+            if not self.optimizer_initialized:
+                self.init_optimizer(
+                    kvstore=kvstore,
+                    optimizer=optimizer,
+                    optimizer_params=optimizer_params,
+                    **options,
+                )
+            elif is_tuned or options or process_group is not self._workers:
+                self._retune_optimizer(kvstore, optimizer, optimizer_params, **options)
 
-        batch_end = as_list(batch_end_callback) + functions
-        hooks = Hooks(callbacks, batch_end, as_list(epoch_end_callback), monitor, scope)
-        Trainer(run, process_group, loader, evaluator, checkpointer, hooks).train()
+            batch_end = as_list(batch_end_callback) + functions
+            hooks = Hooks(callbacks, batch_end, as_list(epoch_end_callback), monitor, scope)
+            Trainer(run, process_group, loader, evaluator, checkpointer, hooks).train()
         return run.history
 
     def score(
@@ -173,22 +196,22 @@ class BaseModule:
         """
         scope = dict(locals())
         refuse(sparse_row_id_fn=sparse_row_id_fn)
-        self._require("score", params=True)
-        self._take_model_edits()
+        self._require_model("score")
         metric = scope["eval_metric"] = as_metric(eval_metric)
-        evaluate(
-            self,
-            eval_data,
-            metric,
-            limit=num_batch,
-            reset=reset,
-            epoch=epoch,
-            across_workers=across_workers,
-            batch_end=as_list(batch_end_callback),
-            end=as_list(score_end_callback),
-            scope=scope,
-        )
-        return metric.get_name_value()
+        with self._in_call(training=False):
+            parts = evaluate(
+                self,
+                eval_data,
+                metric,
+                limit=num_batch,
+                reset=reset,
+                epoch=epoch,
+                across_workers=across_workers,
+                batch_end=as_list(batch_end_callback),
+                end=as_list(score_end_callback),
+                scope=scope,
+            )
+        return with_parts(metric.get_name_value(), parts)
 
     def iter_predict(
         self,
@@ -199,14 +222,18 @@ class BaseModule:
     ) -> Iterator[tuple[list[Any], int, Any]]:
         """Yield (outputs, batch number, batch) for each batch. The outputs have no padding."""
         refuse(sparse_row_id_fn=sparse_row_id_fn)
-        self._require("predict", params=True)
-        self._take_model_edits()
+        self._require_model("predict")
         fetch = partial(one_epoch, eval_data, reset=reset, limit=num_batch)
-        batches = read_batches(self, fetch, SINGLE_PROCESS, labels_optional=True)
-        for nbatch, (batch, _) in enumerate(batches):
-            assert batch is not None  # A lone process never waits for others.
-            self.forward(batch.source, is_train=False)
-            yield self._drop_padded_rows(self.get_outputs()), nbatch, batch.source
+        batches = read_batches(self, eval_data, fetch, SINGLE_PROCESS, labels_optional=True)
+        try:
+            for nbatch, (batch, _) in enumerate(batches):
+                assert batch is not None  # A lone process never waits for others.
+                self.forward(batch.source, is_train=False)
+                yield self._drop_padded_rows(self.get_outputs()), nbatch, batch.source
+        finally:
+            # The script's own code runs between the batches, so the call cannot span them.
+            with self._in_call():
+                pass
 
     def predict(
         self,
@@ -220,13 +247,15 @@ class BaseModule:
         """The outputs for every sample of `eval_data`, in order; or of one array, taken as a batch.
 
         Each output is joined along its batch axis, and a lone one is returned bare unless
-        `always_output_list`. Without `merge_batches`, it is a list of outputs for each batch.
+        `always_output_list`. One that a model gives as a list of samples stays one. Without
+        `merge_batches`, it is a list of outputs for each batch.
         """
         if is_array(eval_data) and not hasattr(eval_data, "provide_data"):
             return self.predict([DataBatch([eval_data])], always_output_list=True)[0]
-        passed = self.iter_predict(eval_data, num_batch, reset, sparse_row_id_fn)
-        # A subclass may hand out its executor's own arrays, which the next batch overwrites.
-        batches = [[output.copy() for output in outputs] for outputs, _, _ in passed]
+        with self._in_call(training=False):
+            passed = self.iter_predict(eval_data, num_batch, reset, sparse_row_id_fn)
+            # A subclass may hand out its executor's own arrays, which the next batch overwrites.
+            batches = [[output.copy() for output in outputs] for outputs, _, _ in passed]
         if not merge_batches or not batches:
             return batches
         by_output = enumerate(zip(*batches, strict=True))
@@ -266,12 +295,13 @@ class BaseModule:
         write_params(fname, *self.get_params())
 
     def load_params(
-        self, fname: StrPath, *, averaged: bool = False, drop_last_layer: bool = False
+        self, fname: StrPath, *, averaged: bool = NOT_GIVEN, drop_last_layer: bool = False
     ) -> None:
         """Assign the parameters in a file from `save_params`, or in a checkpoint of either kind.
 
-        With `averaged`, it takes the average that a run with `ema` left in its checkpoint. With
-        `drop_last_layer`, the model's last layer is not taken from the file, and may differ.
+        With `averaged`, it takes the average that a run with `ema` left in its checkpoint. If that
+        made it the run's best, leaving the argument out gives a warning. With `drop_last_layer`,
+        the model's last layer is not taken from the file, and may differ.
         """
         options = given(drop_last_layer=drop_last_layer or None)
         self.set_params(*read_params(fname, averaged=averaged), **options)
@@ -409,11 +439,37 @@ class BaseModule:
         """`forward_backward` and `update` as one call, where nobody can tell. False if not done."""
         return False
 
-    def _take_model_edits(self) -> None:
-        """Give the devices what a script has changed in a model that holds its own weights."""
+    def _in_call(self, training: bool | None = None) -> AbstractContextManager[None]:
+        """Within `with`, a user's model lies on the first device, in this mode if one is given."""
+        return nullcontext()
 
-    def _publish_params(self) -> None:
-        """Give such a model the devices' weights."""
+    def _start_reading(self, source: Any, first: Any) -> None:
+        """A loop has the `first` batch of `source`, and is about to read it."""
+
+    def _require_model(self, action: str) -> None:
+        self._require(action, params=True)
+
+    def _named_arrays(self) -> tuple[Tensors, Tensors]:
+        """`get_params` for reading at once: in their own types, and copied only where need be."""
+        args, aux = ({n: as_tensor(a) for n, a in kind.items()} for kind in self.get_params())
+        return args, aux
+
+    def _round_trip_params(self) -> None:
+        """MXNet's `fit` does this after each epoch, which overrides may count on."""
+        self.set_params(*self.get_params())
+
+    def _count_loss_parts(self, parts: LossParts) -> None:
+        """Add what the last pass's loss has returned beside its value."""
+
+    @property
+    def _own_loss(self) -> LossSpec | None:
+        """The loss, if it is the user's or the model's own."""
+        return None
+
+    @property
+    def _is_symbolic(self) -> bool:
+        """Whether it runs what MXNet could, and so has to draw NumPy's numbers as MXNet would."""
+        return True
 
     def _buckets_state_dict(self) -> Any:
         """What a resumed run needs of a `BucketingModule`, beyond its model parts."""

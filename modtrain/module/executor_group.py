@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from .._cuda import to_device
-from .._distributed import SINGLE_PROCESS
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import as_descs
+from ..batch.tree import ArrayTree
 from ..context import as_context
 from ..engine.base import DeviceExecutor, Engine
 from ..engine.factory import Compile, Precision, create_engine
 from ..errors import CallOrderError, ShapeError
 from ..ndarray.interop import as_tensor
-from ..parallel.communicator import Communicator
+from ..parallel.communicator import GradientReducer
 from ..parallel.data_parallel import DataParallel
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, with_rows
@@ -100,7 +99,9 @@ class DataParallelExecutorGroup(DataParallel):
                     f"with a module on {self.contexts} (engine {self.engine.name!r})"
                 )
             replicas = theirs.replicas[:count]
-        self.bind(as_descs(data_shapes), as_descs(label_shapes), replicas)
+            self.engine.share_with(theirs.engine)
+        with self.engine.in_call():
+            self.bind(as_descs(data_shapes), as_descs(label_shapes), replicas)
 
     def reshape(self, data_shapes: Sequence[Any], label_shapes: Sequence[Any] | None) -> None:
         """Bind for another global batch, keeping the parameters."""
@@ -172,7 +173,7 @@ class DataParallelExecutorGroup(DataParallel):
         results = zip(
             *(executor.results for executor in self._last_split().executors.values()), strict=True
         )
-        outputs = list(zip(results, self.split.plan.rows.outputs, strict=True))[begin:end]
+        outputs = list(zip(results, self.split.first.output_axes, strict=True))[begin:end]
         return [self._gather(tensors, axis, merge_multi_context) for tensors, axis in outputs]
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
@@ -187,7 +188,7 @@ class DataParallelExecutorGroup(DataParallel):
             if self.grad_req[name] == "null":
                 gradients.append(None)
                 continue
-            tensors, axis = [e.gradients[name] for e in executors], self.inputs.axis(name)
+            tensors, axis = [e.input_grads[name] for e in executors], self.inputs.axis(name)
             if axis < 0 and merge_multi_context:
                 # Every device had the whole of this input.
                 total = torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).sum(0)
@@ -198,9 +199,10 @@ class DataParallelExecutorGroup(DataParallel):
 
     def get_output_shapes(self) -> list[tuple[str, Shape]]:
         """The name and merged shape of each output, for the last batch or else the bound one."""
-        shapes = zip(*(e.plan.outputs for e in self.split.executors.values()), strict=True)
-        merged = map(self.split.gathered_shape, shapes, self.split.plan.rows.outputs)
-        return list(zip(self.output_names, merged, strict=True))
+        split = self.split
+        shapes = zip(*(e.output_shapes for e in split.executors.values()), strict=True)
+        merged = map(split.gathered_shape, shapes, split.first.output_axes)
+        return list(zip(split.first.output_names, merged, strict=False))
 
     @property
     def data_shapes(self) -> list[DataDesc]:
@@ -255,15 +257,13 @@ class DataParallelExecutorGroup(DataParallel):
 
     def summed_gradients(self) -> torch.Tensor:
         """The flat sum of all devices' gradients, on the first device."""
-        return self._communicator.reduce(self.flat_gradients())
+        self.require_gradients()
+        self.replicas[0].gradients(flat=True)
+        return GradientReducer(self._communicator).over_devices(self.replicas).buffers[0]
 
     def broadcast_params(self) -> None:
         """Give every device the first one's parameters."""
-        self._communicator.broadcast([replica.params.flat for replica in self.replicas])
-
-    @cached_property
-    def _communicator(self) -> Communicator:
-        return Communicator(self.devices, SINGLE_PROCESS)
+        self.share_weights()
 
     def _states(self) -> list[list[torch.Tensor]]:
         return [[executor.inputs[name] for executor in self.execs] for name in self.state_names]
@@ -288,7 +288,13 @@ class DataParallelExecutorGroup(DataParallel):
             for desc in descs
         ]
 
-    def _gather(self, tensors: Sequence[torch.Tensor], axis: RowAxis | None, merge: bool) -> Any:
+    def _gather(self, tensors: Sequence[Any], axis: RowAxis | None, merge: bool) -> Any:
+        if isinstance(tensors[0], ArrayTree):
+            by_device = dict(
+                zip(self.split.executors, (tree.value for tree in tensors), strict=True)
+            )
+            lists = [by_device.get(device, []) for device in range(len(self.replicas))]
+            return [sample for samples in lists for sample in samples] if merge else lists
         if merge:
             # On the first device even if that had no rows, so that batches can be joined.
             first = self.replicas[0]

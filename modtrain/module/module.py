@@ -15,9 +15,11 @@ from .._files import StrPath
 from .._validation import as_list, given
 from ..batch.concat import array_like
 from ..batch.data_batch import DataDesc
-from ..batch.normalise import Batch, InputSpec, as_descs
+from ..batch.normalise import Batch, InputSpec, as_descs, provided_by
+from ..batch.rows import count_rows
+from ..batch.tree import TreeType
 from ..checkpoint import archive, load_params, read_params, save_checkpoint
-from ..checkpoint.params import states_path
+from ..checkpoint.params import NOT_GIVEN, states_path
 from ..checkpoint.tree import freeze
 from ..context import cpu
 from ..engine.base import Engine, ExecutionMode
@@ -25,9 +27,11 @@ from ..engine.factory import Compile, Precision, create_engine, create_network_e
 from ..engine.losses import LossSpec
 from ..engine.network import NetworkEngine
 from ..errors import CallOrderError, ModtrainWarning
+from ..metric.loss_parts import LossParts
 from ..ndarray.interop import as_tensor
 from ..parallel.data_parallel import DataParallel
 from ..parallel.optimizer_config import DEFAULT_KVSTORE, DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
+from ..parallel.scatter_gather import Tensors
 from ..parallel.update import ParameterUpdate, UpdateOptions, read_optimizer_state
 from ..symbol.summary import Summary
 from ..training.protocol import ModelPart, are_built_in
@@ -38,6 +42,8 @@ from .executor_group import DataParallelExecutorGroup
 from .params import DEFAULT_INITIALIZER
 
 __all__ = ["Module"]
+
+Descs = tuple[list[DataDesc], list[DataDesc]]
 
 _HOST = cpu()
 _AS_IT_IS = nullcontext()
@@ -59,9 +65,14 @@ class Module(BaseModule):
     `symbol` is ours, real MXNet's, or the path of a symbol file. For one of real MXNet's, results
     come as real MXNet arrays.
 
-    Or it is a `torch.nn.Module` or a Flax module, which starts from its own weights and holds the
-    trained ones after `fit`. Its `loss` is "cross_entropy" (with `ignore_label` and
-    `label_smoothing`), "mse", or a function of outputs and labels that gives their mean over rows.
+    Or it is a `torch.nn.Module` or a Flax module, whose own weights are the ones that train. Its
+    `loss` is "cross_entropy" (with `ignore_label` and `label_smoothing`), "mse", a function of
+    outputs and labels, or "model" if it takes the whole batch and returns its own. `loss_weight`
+    says what either of the last two is a mean over: "rows", nothing ("sum"), or the number that a
+    function gives for the loss's labels or the model's arguments.
+
+    `context` is one device or a list: as a `Context`, a `torch.device` or its name. "auto" is all
+    GPUs, or else the CPU.
 
     A symbol's `engine` is "torch" or "mxnet"; by default, MODTRAIN_ENGINE or else its own. On the
     torch engine, `compile` says whether to use `torch.compile` and CUDA graphs ("auto": where they
@@ -84,6 +95,7 @@ class Module(BaseModule):
         loss: Any = None,
         ignore_label: int | None = None,
         label_smoothing: float = 0.0,
+        loss_weight: Any = None,
         engine: str | None = None,
         compile: Compile = "auto",
         precision: Precision = "float32",
@@ -93,16 +105,21 @@ class Module(BaseModule):
         self._context = arguments.contexts(context)
         self._work_load_list = arguments.workload(work_load_list, self._context)
         self._fixed_param_names = arguments.as_names(fixed_param_names)
+        has_loss_options = ignore_label is not None or label_smoothing or loss_weight is not None
         if is_network(symbol):
-            if state_names or (loss is None and (ignore_label is not None or label_smoothing)):
-                raise ValueError("state_names needs a symbol, and ignore_label a loss")
-            objective = None if loss is None else LossSpec(loss, ignore_label, label_smoothing)
+            if state_names or (loss is None and has_loss_options):
+                raise ValueError(
+                    "state_names needs a symbol, and ignore_label or loss_weight a loss"
+                )
+            options = ignore_label, label_smoothing, loss_weight
+            objective = None if loss is None else LossSpec(loss, *options)
             network = create_network_engine(
                 symbol, objective, self._context, engine, compile, precision
             )
+            data_names = ["batch"] if network.trees.whole else data_names
             network.name_inputs(as_list(data_names), as_list(label_names))
             self._engine: Engine = network
-        elif loss is not None or ignore_label is not None or label_smoothing:
+        elif loss is not None or has_loss_options:
             raise ValueError(
                 "loss, ignore_label and label_smoothing are for PyTorch and Flax models. A symbol "
                 "ends in its loss, such as SoftmaxOutput(use_ignore=True, smooth_alpha=0.1)."
@@ -162,14 +179,16 @@ class Module(BaseModule):
     def save_optimizer_states(self, fname: StrPath) -> None:
         """Write the optimizer's state and its count of updates, atomically and without pickle."""
         self._require("save_optimizer_states", optimizer=True)
-        state = self._param_update.state_dict(self._exec_group)
-        archive.write(fname, archive.OPTIMIZER, freeze(state))
+        with self._in_call():
+            state = freeze(self._param_update.state_dict(self._exec_group))
+        archive.write(fname, archive.OPTIMIZER, state)
 
     def load_optimizer_states(self, fname: StrPath) -> None:
         """Go on from a file of `save_optimizer_states`: ours or MXNet's, from any devices."""
         self._require("load_optimizer_states", optimizer=True)
         state = read_optimizer_state(fname, self._param_names)
-        self._param_update.load_state_dict(self._exec_group, state)
+        with self._in_call():
+            self._param_update.load_state_dict(self._exec_group, state)
 
     def bind(
         self,
@@ -196,28 +215,27 @@ class Module(BaseModule):
         # Scripts clear `binded` to bind again.
         holds_params = self._exec_group is not None and self.params_initialized
         donor = shared_module or (self if holds_params else None)
-        self._prepare_network(data_shapes, label_shapes)
-        group = DataParallelExecutorGroup(
-            self._engine.model,
-            self._context,
-            self._work_load_list,
-            *self._names.match(data_shapes, label_shapes, for_training),
-            self._param_names,
-            for_training,
-            inputs_need_grad,
-            donor._exec_group if donor else None,
-            self.logger,
-            self._fixed(),
-            grad_req,
-            self._names.states,
-            label_names=self._names.labels,
-            engine=self._engine,
-        )
-        if donor is None:
-            params.take_from_model(group, only_edits=False)
-            if self.params_initialized:
+        with self._engine.in_call():
+            self._engine.device(self._context[0])
+            group = DataParallelExecutorGroup(
+                self._engine.model,
+                self._context,
+                self._work_load_list,
+                *self._prepared(data_shapes, label_shapes, for_training),
+                self._param_names,
+                for_training,
+                inputs_need_grad,
+                donor._exec_group if donor else None,
+                self.logger,
+                self._fixed(),
+                grad_req,
+                self._names.states,
+                label_names=self._names.labels,
+                engine=self._engine,
+            )
+            if donor is None and self.params_initialized:
                 args, aux = params.by_name(self._engine, *self._unbound_params)
-                params.warn_of_extras(group, args, self._drops_last_layer)
+                self._warn_of_extras(args, self._drops_last_layer)
                 if self._drops_last_layer:
                     args, aux = params.without_last_layer(group, DEFAULT_INITIALIZER, args, aux)
                 params.assign(group, None, args, aux, allow_missing=False)
@@ -234,7 +252,7 @@ class Module(BaseModule):
     ) -> None:
         """Bind for other shapes. `forward` does so by itself when a batch calls for it."""
         self._require("reshape")
-        self._exec_group.reshape(*self._names.match(data_shapes, label_shapes, self.for_training))
+        self._exec_group.reshape(*self._matched(data_shapes, label_shapes, self.for_training))
 
     def init_params(
         self,
@@ -252,15 +270,16 @@ class Module(BaseModule):
         As in MXNet, values that the model has no use for are passed over. So are those for its last
         layer, with `drop_last_layer`. The default initializer leaves a network's own values alone.
         """
-        if self._may_assign("init_params", force_init):
+        if not self._may_assign("init_params", force_init):
+            return
+        with self._in_call():
             group, values = self._exec_group, params.by_name(self._engine, arg_params, aux_params)
             if not allow_extra:
-                params.warn_of_extras(group, values[0], drop_last_layer)
+                self._warn_of_extras(values[0], drop_last_layer)
             if drop_last_layer:
                 values = params.without_last_layer(group, initializer, *values)
             params.assign(group, initializer, *values, allow_missing)
-            self.params_initialized = True
-            self._publish_params()
+        self.params_initialized = True
 
     def set_params(
         self,
@@ -279,40 +298,47 @@ class Module(BaseModule):
         """
         if not self._may_assign("set_params", force_init):
             return
-        group, values = self._exec_group, params.by_name(self._engine, arg_params, aux_params)
-        if not (allow_extra or allow_missing):
-            params.warn_of_extras(group, values[0], drop_last_layer)
-        if drop_last_layer:
-            initializer = None if self.params_initialized else DEFAULT_INITIALIZER
-            values = params.without_last_layer(group, initializer, *values)
-        if allow_missing:
-            params.assign_some(group, *values, allow_extra)
-            self.params_initialized = True
-            self._publish_params()
-        else:
-            super().set_params(*values, False, force_init, allow_extra=True)
+        with self._in_call():
+            group, values = self._exec_group, params.by_name(self._engine, arg_params, aux_params)
+            if not (allow_extra or allow_missing):
+                self._warn_of_extras(values[0], drop_last_layer)
+            if drop_last_layer:
+                initializer = None if self.params_initialized else DEFAULT_INITIALIZER
+                values = params.without_last_layer(group, initializer, *values)
+            if allow_missing:
+                params.assign_some(group, *values, allow_extra)
+                self.params_initialized = True
+            else:
+                super().set_params(*values, False, force_init, allow_extra=True)
 
     def load_params(
-        self, fname: StrPath, *, averaged: bool = False, drop_last_layer: bool = False
+        self, fname: StrPath, *, averaged: bool = NOT_GIVEN, drop_last_layer: bool = False
     ) -> None:
         if self.binded:
             super().load_params(fname, averaged=averaged, drop_last_layer=drop_last_layer)
-        else:
-            self._unbound_params = list(read_params(fname, averaged=averaged))
-            self.params_initialized, self._drops_last_layer = True, drop_last_layer
+            return
+        values: list[Any] = list(read_params(fname, averaged=averaged))
+        if (network := self._network) is not None and network.has_values:
+            with network.in_call():
+                if params.give_to_model(network, *values, drop_last_layer):  # type: ignore[call-arg]
+                    values = [None, None]
+        self._unbound_params = values
+        self.params_initialized, self._drops_last_layer = True, drop_last_layer
 
     def get_params(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Copies of the parameters, and of the auxiliary states averaged over the devices."""
-        if self.params_initialized and self._exec_group is None:
-            values = [
-                {name: as_tensor(value).clone() for name, value in (each or {}).items()}
-                for each in self._unbound_params
-            ]
-        else:
-            self._require("get_params", params=True)
-            self._take_model_edits()
-            values = list(self._exec_group.read_params())
-            self._publish_params(values)
+        network, is_unbound = self._network, self._exec_group is None
+        with self._engine.in_call():
+            if is_unbound and network and network.has_values and not any(self._unbound_params):
+                values = list(map(network.as_mxnet_has, network.own_values()))
+            elif is_unbound and self.params_initialized:
+                values = [
+                    {name: as_tensor(value).clone() for name, value in (each or {}).items()}
+                    for each in self._unbound_params
+                ]
+            else:
+                self._require("get_params", params=True)
+                values = list(self._exec_group.read_params())
         args, aux = ({n: self._engine.result(t, _HOST) for n, t in each.items()} for each in values)
         return args, aux
 
@@ -321,8 +347,8 @@ class Module(BaseModule):
         if self._network is None:
             raise TypeError("get_variables() is for Flax models; a symbol has get_params()")
         self._require("get_params", params=True)
-        self._take_model_edits()
-        return self._network.variables(*self._exec_group.read_params())
+        with self._engine.in_call():
+            return self._network.variables(*self._exec_group.read_params())
 
     def init_optimizer(
         self,
@@ -349,12 +375,13 @@ class Module(BaseModule):
             return
         options = UpdateOptions(accumulate, **given(clip_norm=clip_norm, ema=ema))
         store, group = kvstores.as_kvstore(kvstore), self._exec_group
-        update = ParameterUpdate(optimizer, optimizer_params, group, store._workers, options)
         if self._preload_opt_states is not None:
             self._states_to_load = read_optimizer_state(self._preload_opt_states, self._param_names)
             self._preload_opt_states = None
-        if self._states_to_load is not None:
-            update.load_state_dict(group, self._states_to_load)
+        with self._in_call():
+            update = ParameterUpdate(optimizer, optimizer_params, group, store._workers, options)
+            if self._states_to_load is not None:
+                update.load_state_dict(group, self._states_to_load)
         self._param_update, self._kvstore, self._states_to_load = update, store, None
         self.optimizer_initialized = True
 
@@ -366,7 +393,7 @@ class Module(BaseModule):
             raise CallOrderError("pass ema= to fit() or init_optimizer() before averaged()")
         was_averaged, self._is_averaged = self._is_averaged, True
         try:
-            with self._param_update.averaged(self._exec_group):
+            with self._param_update.average.applied(self._exec_group):
                 yield
         finally:
             self._is_averaged = was_averaged
@@ -380,19 +407,16 @@ class Module(BaseModule):
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Run one batch, or a list with one for each device. Its rows run as given, padding too."""
         self._require("forward", params=True)
-        if self._network is not None and self._network.is_written():
-            self._take_model_edits()
         workers = self._param_update.process_group if self.optimizer_initialized else SINGLE_PROCESS
         # A GPU's generator has the rank in its seed. The CPU's also shuffles, alike on all workers.
         draws_apart = workers.size > 1 and self._context[0].device_type != "gpu"
-        with self._engine.stepping(), random.apart(workers.rank) if draws_apart else _AS_IT_IS:
+        with random.apart(workers.rank) if draws_apart else _AS_IT_IS:
             self._exec_group.forward(data_batch, is_train)
 
     def backward(self, out_grads: Any = None) -> None:
         """Compute gradients. Outputs that are not losses need theirs in `out_grads`."""
         self._require("backward", params=True)
-        with self._engine.stepping():
-            self._exec_group.backward(out_grads)
+        self._exec_group.backward(out_grads)
 
     def update(self) -> None:
         """All-reduce the gradients over devices and workers, and step unless still accumulating."""
@@ -401,10 +425,8 @@ class Module(BaseModule):
             raise CallOrderError("update() needs a module bound with for_training=True")
         if self._is_averaged:
             raise CallOrderError("update() would be undone at the end of `with module.averaged()`")
-        with self._engine.stepping():
+        with self._engine.stepping(True):
             self._param_update.step(self._exec_group)
-        if self._network is not None:
-            self._network.is_behind = True
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
         """Copies of the last outputs: merged, or for each output a list of one a device."""
@@ -445,14 +467,14 @@ class Module(BaseModule):
             if not self.binded:
                 raise CallOrderError("call bind() before summary(), or pass it data_shapes")
             data_shapes, label_shapes = self.data_shapes, self.label_shapes
-        elif not self.binded:
-            self._prepare_network(data_shapes, label_shapes)
-        data, labels = self._names.match(data_shapes, label_shapes, for_training=False)
-        shapes = {d.name: d.shape for d in (*data, *labels) if d.name in self._engine.arg_names}
-        fixed = self._fixed()
-        if self.binded and self.for_training:
-            fixed = [name for name, req in self._exec_group.grad_req.items() if req == "null"]
-        summary = self._engine.summarise(shapes, self._param_names, fixed)
+        with self._engine.in_call():
+            match = self._matched if self.binded else self._prepared
+            data, labels = match(data_shapes, label_shapes, False)
+            shapes = {d.name: d.shape for d in (*data, *labels) if d.name in self._engine.arg_names}
+            fixed = self._fixed()
+            if self.binded and self.for_training:
+                fixed = [name for name, req in self._exec_group.grad_req.items() if req == "null"]
+            summary = self._engine.summarise(shapes, self._param_names, fixed)
         print(summary)
         return summary
 
@@ -548,16 +570,28 @@ class Module(BaseModule):
     def _inputs(self) -> InputSpec:
         if self.binded:
             return self._exec_group.inputs
-        return InputSpec(tuple(self._names.data), tuple(self._names.labels))
+        return InputSpec(tuple(self._names.data), tuple(self._names.labels), {}, self._engine.trees)
+
+    def _describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
+        self._note_names(source)
+        return super()._describe(source, first)
+
+    def _start_reading(self, source: Any, first: Any) -> None:
+        self._note_names(source)
+        if not self.binded:
+            data, labels = self._describe(source, first)
+            self.bind(data, labels or None, for_training=False)
+
+    def _require_model(self, action: str) -> None:
+        # A network that has its weights is bound to the first batch.
+        has_weights = self._network and (self._network.has_values or self.params_initialized)
+        if self.binded or not has_weights:
+            super()._require_model(action)
 
     def _bind_to_train(self, data: list[DataDesc], labels: list[DataDesc], force: bool) -> None:
         if self.binded:
-            self._take_model_edits()
-            force = (
-                force
-                or not self.for_training
-                or self._fixed() != self._exec_group.fixed_param_names
-            )
+            is_refrozen = self._fixed() != self._exec_group.fixed_param_names
+            force = force or not self.for_training or is_refrozen
         if force or not self.binded:
             super()._bind_to_train(data, labels, force)
         elif not self._exec_group.row_flow.fixed_size:
@@ -567,43 +601,76 @@ class Module(BaseModule):
         self, kvstore: Any, optimizer: Any, settings: Any, **options: Any
     ) -> None:
         store = kvstores.as_kvstore(self._kvstore if kvstore is DEFAULT_KVSTORE else kvstore)
-        self._param_update = self._param_update.reconfigured(
-            optimizer, settings, self._exec_group, store._workers, options
-        )
+        with self._in_call():
+            self._param_update = self._param_update.reconfigured(
+                optimizer, settings, self._exec_group, store._workers, options
+            )
         self._kvstore = store
 
     def _model_parts(self) -> list[ModelPart]:
         return [ModelPart(self._exec_group, self._param_update, self.averaged)]
 
     def _sole_reader(self) -> DataParallel | None:
+        if not self.binded:
+            return None
         steps = self.prepare, self.forward_backward, self.forward, self.update_metric
         return self._exec_group if are_built_in(*steps, self._exec_group.forward) else None
 
     def _fused_train_step(self, data_batch: Any) -> bool:
         group, update = self._exec_group, self._param_update
-        if (step := self._engine.fused_train_step(update.updater)) is None:
+        step, sink = self._engine.fused_train_step(update.updater), update.early_sink(group)
+        if (step is None and sink is None) or not self._is_unwatched():
             return False
-        has_live_arrays = any(replica.has_live_arrays for replica in group.replicas)
-        is_watched = has_live_arrays or group.hooks or self.inputs_need_grad
-        steps = self.forward_backward, self.forward, self.backward, self.update, group.forward
-        is_edited = self._is_averaged or (self._network is not None and self._network.is_written())
-        if is_watched or is_edited or not are_built_in(*steps):
+        if step is not None and update.is_optimizer_alone(group):
+            with self._engine.stepping(True):
+                group.run_fused(data_batch, step)
+            return True
+        if sink is None:
             return False
-        if not update.is_optimizer_alone(group):
-            return False
-        with self._engine.stepping():
-            group.run_fused(data_batch, step)
-        if self._network is not None:
-            self._network.is_behind = True
+        try:
+            group.gradient_sink = sink
+            self.forward_backward(data_batch)
+        finally:
+            group.gradient_sink = None
+        self.update()
         return True
 
-    def _take_model_edits(self) -> None:
-        if not self._is_averaged:
-            params.take_from_model(self._exec_group, only_edits=True)
+    def _is_unwatched(self) -> bool:
+        """Whether no code of a script's can look at a step between its passes and its update."""
+        group = self._exec_group
+        has_live_arrays = any(replica.has_live_arrays for replica in group.replicas)
+        is_watched = has_live_arrays or group.hooks or self.inputs_need_grad or self._is_averaged
+        steps = self.forward_backward, self.forward, self.backward, self.update, group.forward
+        return not is_watched and are_built_in(*steps)
 
-    def _publish_params(self, values: Sequence[Any] = ()) -> None:
-        if not self._is_averaged:
-            params.give_to_model(self._exec_group, values)
+    @contextmanager
+    def _in_call(self, training: bool | None = None) -> Iterator[None]:
+        with self._engine.in_call(training):
+            with self._engine.stepping() if self.binded else _AS_IT_IS:
+                self._engine.wait()
+            yield
+
+    def _named_arrays(self) -> tuple[Tensors, Tensors]:
+        is_plain = are_built_in(self.get_params)
+        return self._exec_group.named_arrays() if is_plain else super()._named_arrays()
+
+    def _round_trip_params(self) -> None:
+        if self._network is None or not are_built_in(self.get_params, self.set_params):
+            super()._round_trip_params()
+        else:
+            self._exec_group.label_check.settle()
+
+    def _count_loss_parts(self, parts: LossParts) -> None:
+        self._exec_group.count_loss_parts(parts)
+
+    @property
+    def _own_loss(self) -> LossSpec | None:
+        loss = self._network.loss if self._network else None
+        return None if loss is None or loss.is_built_in else loss
+
+    @property
+    def _is_symbolic(self) -> bool:
+        return self._network is None
 
     def _rows_to_run(self, batch: Batch) -> Batch:
         group = self._exec_group
@@ -620,11 +687,11 @@ class Module(BaseModule):
         split = self._exec_group.split
         if not any(split.pads):
             return outputs
-        axes = zip(outputs, split.plan.rows.outputs, strict=True)
+        axes = zip(outputs, split.first.output_axes, strict=True)
         return [array_like(out, split.without_padding(as_tensor(out), axis)) for out, axis in axes]
 
     def _output_axis(self, output: int) -> int:
-        axes = self._exec_group.split.plan.rows.outputs
+        axes = self._exec_group.split.first.output_axes
         return axis.axis if output < len(axes) and (axis := axes[output]) else 0
 
     def _require(self, action: str, *, params: bool = False, optimizer: bool = False) -> None:
@@ -634,18 +701,39 @@ class Module(BaseModule):
             super()._require(action, params=params, optimizer=optimizer)
 
     def _fixed(self) -> list[str]:
-        return self._fixed_param_names + (self._network.frozen() if self._network else [])
+        return self._fixed_param_names + (self._network.untrainable() if self._network else [])
 
-    def _prepare_network(self, data_shapes: Any, label_shapes: Any) -> None:
-        """Show a PyTorch or Flax model its inputs. It takes them by position, under any names."""
-        if (engine := self._network) is None:
-            return
+    def _warn_of_extras(self, args: Mapping[str, Any] | None, drops_last_layer: bool) -> None:
+        if self._network is not None:
+            params.warn_of_extras({*self._param_names, *self._aux_names}, args, drops_last_layer)
+
+    def _note_names(self, source: Any) -> None:
+        if (trees := self._engine.trees) is not None and trees.whole:
+            trees.source_names = [desc.name for descs in provided_by(source) for desc in descs]
+
+    def _prepared(self, data_shapes: Any, label_shapes: Any, for_training: bool) -> Descs:
+        """`_matched`, once a PyTorch or Flax model has seen its inputs, under any names."""
+        if (engine := self._network) is not None:
+            data, labels = self._as_taken(data_shapes, label_shapes)
+            names = _renamed(self._names.data, data), _renamed(self._names.labels, labels)
+            engine.name_inputs(*names)
+            engine.prepare(*InputNames(engine.arg_names, *names).match(data, labels, True))
+            self._names = InputNames(engine.arg_names, *names)
+            arguments.check_names(self._fixed_param_names, engine.arg_names, "fixed_param_names")
+        return self._matched(data_shapes, label_shapes, for_training)
+
+    def _matched(self, data_shapes: Any, label_shapes: Any, for_training: bool) -> Descs:
+        return self._names.match(*self._as_taken(data_shapes, label_shapes), for_training)
+
+    def _as_taken(self, data_shapes: Any, label_shapes: Any) -> Descs:
+        """With `loss="model"`, all arrays that a script describes are one input."""
         data, labels = as_descs(data_shapes), as_descs(label_shapes)
-        names = _renamed(self._names.data, data), _renamed(self._names.labels, labels)
-        engine.name_inputs(*names)
-        engine.prepare(*InputNames(engine.arg_names, *names).match(data, labels, True))
-        self._names = InputNames(engine.arg_names, *names)
-        arguments.check_names(self._fixed_param_names, engine.arg_names, "fixed_param_names")
+        if (trees := self._engine.trees) is None or not trees.whole:
+            return data, labels
+        dtype = data[0].dtype
+        dtype = dtype if TreeType.describes(dtype) else TreeType.named([*data, *labels])
+        rows = count_rows({data[0].name: data[0].shape}, InputSpec.described_by(data, None))
+        return [DataDesc(self._names.data[0], (rows,), dtype)], labels
 
 
 def _renamed(names: list[str], descs: Sequence[DataDesc]) -> list[str]:

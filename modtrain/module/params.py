@@ -1,10 +1,7 @@
-"""Where a module's parameters get their values: from a dict, an initializer, or the model.
-
-A PyTorch or Flax model holds weights of its own, which are kept in step with the module's.
-"""
+"""Where a module's parameters get their values: from a dict, an initializer, or the model."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from ..engine.network import NetworkEngine
 from ..errors import ModtrainWarning, ParameterError
 from ..initializer import Uniform, initialize
 from ..ndarray import NDArray
+from ..parallel.data_parallel import check_shapes
 from ..parallel.scatter_gather import Tensors
 from .arguments import listed, select
 from .executor_group import DataParallelExecutorGroup
@@ -37,24 +35,15 @@ def assign(
     for names, given in ((group.param_names, args), (group.aux_names, aux)):
         found = select(given, names)
         missing = sorted(name for name in names if name not in found)
-        if missing and not allow_missing and (given is not None or not may_start):
-            raise ParameterError(
-                f"no value was given for {listed(missing)}. Pass allow_missing=True to go on "
-                "without, and an initializer to start such afresh."
-            )
+        if not allow_missing and (given is not None or not may_start):
+            _require_all([name for name in missing if name not in group.engine.optional_states])
         values.append(found | _drawn(group, missing, initializer))
     group.set_params(values[0], values[1])
 
 
-def warn_of_extras(group: DataParallelExecutorGroup, args: Given, drops_last_layer: bool) -> None:
+def warn_of_extras(known: Collection[str], args: Given, drops_last_layer: bool) -> None:
     """A deeper network's checkpoint has a value for every name of a shallower one."""
-    model = group.engine.model
-    if group.engine.graph is not None or not args:
-        return
-    # A tied parameter has further names.
-    aliases = model.state_dict() if isinstance(model, torch.nn.Module) else ()
-    known = {*group.param_names, *group.aux_names, *aliases}
-    extras = [name for name in args if name not in known]
+    extras = [name for name in args or () if name not in known]
     if len({name.rpartition(".")[0] for name in extras}) > drops_last_layer:
         message = f"the model has no use for {listed(extras)}. Are these another model's weights?"
         warnings.warn(message, ModtrainWarning, stacklevel=3)
@@ -78,8 +67,8 @@ def without_last_layer(
     names = group.engine.last_layer(group.param_names)
     if group.engine.graph is None and initializer is DEFAULT_INITIALIZER:
         initializer = None
-    held = {name: value for kind in group.read_params() for name, value in kind.items()}
-    fresh = {name: held[name] for name in names} | _drawn(group, names, initializer)
+    held = {name: value for kind in group.named_arrays() for name, value in kind.items()}
+    fresh = {name: held[name].clone() for name in names} | _drawn(group, names, initializer)
     if group.engine.graph is None and not aux and select(args, group.aux_names):
         aux = args
     args, aux = (
@@ -89,31 +78,26 @@ def without_last_layer(
     return args, aux
 
 
-def take_from_model(group: DataParallelExecutorGroup, *, only_edits: bool) -> None:
-    """Give the devices the model's values: all, or those that the user has changed in it."""
-    engine = group.engine
-    if isinstance(engine, NetworkEngine) and ((edited := engine.edited()) or not only_edits):
-        params, aux = (
-            {name: value for name, value in kind.items() if name in edited or not only_edits}
-            for kind in engine.own_values()
-        )
-        if params and only_edits and engine.is_behind:
-            warnings.warn(
-                f"'{next(iter(params))}' was changed in the model, which lacked the latest "
-                "updates, and now replaces the trained values. To edit those, call get_params() "
-                "first, which gives them to the model.",
-                ModtrainWarning,
-                stacklevel=4,
-            )
-        group.set_params(params, aux)
-        give_to_model(group)
+def give_to_model(engine: NetworkEngine, args: Given, aux: Given, drop_last_layer: bool) -> bool:
+    """Load a file's values into a model that is not bound. Returns whether that is all done.
 
-
-def give_to_model(group: DataParallelExecutorGroup, values: Sequence[Any] = ()) -> None:
-    """Give the model the devices' values, which a caller that has read them passes on."""
-    if isinstance(group.engine, NetworkEngine):
-        group.engine.publish(*(values or group.read_params()))
-        group.engine.is_behind = False
+    Only a probe tells which layer is the last, unless the shapes of one layer do not fit.
+    """
+    held = {name: value for kind in engine.own_values() for name, value in kind.items()}
+    given = {**engine.flattened(args or {}), **engine.flattened(aux or {})}
+    values = select(given, list(held))
+    if drop_last_layer:
+        layers = {
+            n.rpartition(".")[0] for n, value in values.items() if value.shape != held[n].shape
+        }
+        if len(layers) == 1:
+            engine.assign({n: v for n, v in values.items() if n.rpartition(".")[0] not in layers})
+        return False
+    _require_all([name for name in held if name not in (*values, *engine.optional_states)])
+    check_shapes(values, held)
+    warn_of_extras(held, given, False)
+    engine.assign(values)
+    return True
 
 
 def by_name(engine: Engine, args: Any, aux: Any) -> tuple[Any, Any]:
@@ -121,6 +105,14 @@ def by_name(engine: Engine, args: Any, aux: Any) -> tuple[Any, Any]:
     if isinstance(engine, NetworkEngine):
         args, aux = (given and engine.flattened(given) for given in (args, aux))
     return args, aux
+
+
+def _require_all(missing: Sequence[str]) -> None:
+    if missing:
+        raise ParameterError(
+            f"no value was given for {listed(missing)}. Pass allow_missing=True to go on "
+            "without, and an initializer to start such afresh."
+        )
 
 
 def _drawn(group: DataParallelExecutorGroup, names: Sequence[str], initializer: Any) -> Tensors:
@@ -131,7 +123,7 @@ def _drawn(group: DataParallelExecutorGroup, names: Sequence[str], initializer: 
     attrs = {} if engine.graph is None else engine.graph.attr_dict()
 
     def draw(name: str, like: torch.Tensor) -> torch.Tensor:
-        value = like.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        value = like.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
         initialize(initializer, name, attrs.get(name, {}), NDArray(value))
         return value
 
@@ -139,7 +131,7 @@ def _drawn(group: DataParallelExecutorGroup, names: Sequence[str], initializer: 
         return {name: draw(name, held[name]) for name in names}
     # An initializer goes by MXNet's names, and expects a weight's outputs on its first axis.
     values = {name: draw(name, held[name]) for name in names if name.endswith("bias")}
-    axes = ((0, 1), (0, 1)) if engine.usual_class_axis == 1 else ((-1, -2), (0, 1))
+    axes = ((0, 1), (0, 1)) if engine.objective.usual_class_axis == 1 else ((-1, -2), (0, 1))
     for name in names:
         if name in first.params and held[name].ndim > 1 and name not in values:
             values[name] = draw(f"{name}_weight", held[name].movedim(*axes)).movedim(*axes[::-1])

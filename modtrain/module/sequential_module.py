@@ -13,6 +13,7 @@ from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, as_descs, read_batch
 from ..errors import CallOrderError, ModtrainError, ParameterError, ShapeError, UnsupportedError
 from ..kvstore import as_kvstore
+from ..metric.loss_parts import LossParts
 from ..parallel.optimizer_config import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS, is_instance
 from ..parallel.update import ParameterUpdate
 from ..training.protocol import ModelPart
@@ -292,9 +293,16 @@ class SequentialModule(BaseModule):
     def _model_parts(self) -> list[ModelPart]:
         return [part for module in self._modules for part in module._model_parts()]
 
-    def _publish_params(self) -> None:
+    @contextmanager
+    def _in_call(self, training: bool | None = None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in self._modules:
+                stack.enter_context(module._in_call(training))
+            yield
+
+    def _count_loss_parts(self, parts: LossParts) -> None:
         for module in self._modules:
-            module._publish_params()
+            module._count_loss_parts(parts)
 
     def _buckets_state_dict(self) -> Any:
         return [module._buckets_state_dict() for module in self._modules]

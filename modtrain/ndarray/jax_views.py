@@ -32,7 +32,11 @@ class JaxView:
             with _cuda.current(self._tensor.device):  # PyTorch exports from no other GPU.
                 return jax.dlpack.from_dlpack(self._tensor)
         # DLPack knows only one CPU, and would copy to reach the others.
-        array = jax.device_put(self._tensor.numpy(), self._device, may_alias=True)
+        if self._tensor.dtype is torch.bfloat16:
+            values = self._tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+        else:
+            values = self._tensor.numpy()
+        array = jax.device_put(values, self._device, may_alias=True)
         if not array.size or array.unsafe_buffer_pointer() == self._tensor.data_ptr():
             self._lasting = array
         return array

@@ -63,7 +63,10 @@ class Optimizer:
         if lr_scheduler is None:
             learning_rate = self._default_lr if learning_rate is None else learning_rate
         elif not callable(lr_scheduler):
-            raise TypeError(f"lr_scheduler must be an LRScheduler, but is {lr_scheduler!r}")
+            raise TypeError(
+                f"lr_scheduler must be an LRScheduler, but is {lr_scheduler!r}. One of PyTorch's "
+                "needs its own optimizer as optimizer=."
+            )
         elif learning_rate is not None:
             self._hand_rate_to(lr_scheduler, learning_rate)
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _cuda
-from .._optional import import_mxnet, is_mxnet
+from .._optional import is_mxnet
 from ..context import Context
 from ..ndarray import NDArray
-from ..ndarray.interop import as_tensor, mxnet_view
-from .rules import BUILT_IN, Rule, Step, fitted, placed
+from ..ndarray.interop import as_tensor
+from .rules import Rule, Step
+from .separate import MXNetParameters, SeparateUpdater
 
 # A shorter gap between slots is padding; a longer one may hold a parameter that is not trained.
 _ALIGNMENT = 16
@@ -84,30 +84,19 @@ def adjacent(slots: list[Slot]) -> Iterator[list[Slot]]:
 
 __all__ = ["FlatUpdater", "Slot"]
 
-# Replace one of these on a built-in optimizer, and it has to be called for each parameter.
-_HOOKS = frozenset(
-    {"create_state", "create_state_multi_precision", "update", "update_multi_precision"}
-    | {"_get_lr", "_get_lrs", "_get_wd", "_get_wds", "_update_count"}
-)
-_RULE_UPDATE = Rule.update
 
-
-class FlatUpdater:
+class FlatUpdater(SeparateUpdater):
     """Applies an optimizer to the parameters at `slots`, which come in order of offset.
 
     A built-in rule runs once for each `ParamGroup`, so a layout that keeps the decaying parameters
     together is the fastest. It also runs over gaps of fewer than 16 elements, which must hold
     zeros. Any other optimizer, ours or real MXNet's, is called once for each parameter.
-
-    `states` maps each index to its live state, in MXNet's structure, from the first step on.
     """
 
     def __init__(self, optimizer: Any, slots: Sequence[Slot]) -> None:
-        self.optimizer = optimizer
+        super().__init__(optimizer, {slot.index: slot.shape for slot in slots})
         self.slots = list(slots)
-        self.states: dict[int, Any] = {}
         self._flat_states: list[Tensor] = []
-        self._not_placed: set[int] = set()
         self._weights: Tensor | None = None
         self._grads: Tensor | None = None
         self._groups: list[ParamGroup] = []
@@ -150,43 +139,18 @@ class FlatUpdater:
             self.step(weights, grads, context)
 
     def load_states(self, states: Mapping[int, Any]) -> None:
-        """Replace all states by copies of these. A parameter without one starts afresh.
-
-        They go to the weights' device at the next step. Update counts are the optimizer's, and
-        stay as they are.
-        """
-        shapes = {slot.index: slot.shape for slot in self.slots}
-        self.states = {
-            index: fitted(state, self.optimizer, index, shapes.get(index))
-            for index, state in states.items()
-        }
-        self._not_placed = set(states)
+        super().load_states(states)
         self._flat_states, self._groups_hold_for = [], None
 
-    def adopt_state(self, other: FlatUpdater) -> None:
-        """Go on where `other` stopped. It has the same parameters and rule, and is not used again.
-
-        Update counts carry over unless this optimizer was given a `begin_num_update`.
-        """
-        new, old = self.optimizer, other.optimizer
-        is_stateless = type(new) in BUILT_IN and not new._num_states
-        self.states = (
-            {} if is_stateless else {i: s for i, s in other.states.items() if s is not None}
-        )
-        self._not_placed = other._not_placed & self.states.keys()
+    def adopt_state(self, other: Any) -> None:
+        super().adopt_state(other)
         self._flat_states, self._groups_hold_for = [], None
-        if not new.begin_num_update:
-            new.num_update = old.num_update
-            new._index_update_count.update(old._index_update_count)
 
     def _prepare(self, weights: Tensor, grads: Tensor, context: Context) -> bool:
         """Get ready for a step, and tell whether it can be made by parameter groups."""
-        optimizer = self.optimizer
         if weights is not self._weights or grads is not self._grads:
             self._bind(weights, grads)
-        if type(optimizer) not in BUILT_IN:
-            return False
-        if type(optimizer).update is _RULE_UPDATE and _HOOKS.isdisjoint(vars(optimizer)):
+        if self._has_plain_rule():
             self._plan_groups(weights, grads, context)
             return True
         # Replaced methods may create states outside the flat buffers.
@@ -202,20 +166,6 @@ class FlatUpdater:
     def _views(self, weights: Tensor, grads: Tensor) -> list[tuple[int, Tensor, Tensor]]:
         """Each parameter's index, weight and gradient. Optimizers may depend on MXNet's order."""
         return [(slot.index, slot.view(weights), slot.view(grads)) for slot in sorted(self.slots)]
-
-    def _step_each(self, arrays: Sequence[tuple[int, Any, Any]]) -> None:
-        optimizer, states = self.optimizer, self.states
-        create_state = _most_derived(optimizer, "create_state")
-        update = _most_derived(optimizer, "update")
-        # Momentum that a script turns on needs a state where there was none.
-        wants_state = isinstance(optimizer, Rule) and optimizer._num_states > 0
-        for index, weight, grad in arrays:
-            if index not in states or (wants_state and states[index] is None):
-                states[index] = create_state(index, weight)
-            elif index in self._not_placed:
-                states[index] = placed(states[index], optimizer, weight)
-            self._not_placed.discard(index)
-            update(index, weight, grad, states[index])
 
     def _plan_groups(self, weights: Tensor, grads: Tensor, context: Context) -> None:
         optimizer = self.optimizer
@@ -261,55 +211,3 @@ class FlatUpdater:
                 view.copy_(as_tensor(values))
             self.states[slot.index] = rule._pack([NDArray(view, context) for view in views])
         self._not_placed -= kept.keys()
-
-
-def _most_derived(optimizer: Any, name: str) -> Callable[..., Any]:
-    """The method `name` or its multi-precision twin, whichever was defined last.
-
-    On float32 the two mean the same, but a twin need not call `name`: those of MXNet's SGD and NAG
-    would pass a subclass's `update` by.
-    """
-    for owner in (optimizer, *type(optimizer).__mro__):
-        for candidate in (f"{name}_multi_precision", name):
-            if candidate in vars(owner):
-                return getattr(optimizer, candidate)
-    raise TypeError(f"expected an optimizer, but {optimizer!r} has no {name} method")
-
-
-class MXNetParameters:
-    """Within `with`, gives (index, weight, grad) as MXNet arrays; writes to the weights count.
-
-    MXNet works on torch's own memory where it can. It gets a copy of what is channels-last, and of
-    what lies on a GPU that its build cannot drive.
-    """
-
-    def __init__(self, parameters: Sequence[tuple[int, Tensor, Tensor]]) -> None:
-        self._mxnet = import_mxnet()
-        self._weight_copies: list[tuple[Tensor, Tensor]] = []
-        self._grad_copies: list[tuple[Tensor, Tensor]] = []
-        self._gpus = {weight.device for _, weight, _ in parameters if weight.is_cuda}
-        self._arrays = [
-            (index, self._view(weight, self._weight_copies), self._view(grad, self._grad_copies))
-            for index, weight, grad in parameters
-        ]
-
-    def _view(self, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> Any:
-        within_reach = not tensor.is_cuda or self._mxnet.context.num_gpus() > 0
-        if within_reach and tensor.is_contiguous():
-            return mxnet_view(tensor)
-        device = tensor.device if within_reach else "cpu"
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-        copies.append((tensor, copy))
-        return mxnet_view(copy)
-
-    def __enter__(self) -> list[tuple[int, Any, Any]]:
-        for tensor, copy in self._weight_copies + self._grad_copies:
-            copy.copy_(tensor)
-        for device in self._gpus:
-            _cuda.wait_for_stream(device)
-        return self._arrays
-
-    def __exit__(self, *exception: object) -> None:
-        self._mxnet.nd.waitall()
-        for tensor, copy in self._weight_copies:
-            tensor.copy_(copy)

@@ -4,10 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..context import Context
 from .base import Optimizer
 from .flat import Slot
 
@@ -20,13 +18,21 @@ class ForeignOptimizer(Optimizer, ABC):
     def rule(self) -> str:
         """A name that tells whose state a checkpoint holds."""
 
-    @abstractmethod
-    def attach(self, weights: Tensor, grads: Tensor, slots: Mapping[str, Slot]) -> None:
-        """Work on these parts of the flat buffers from now on, keeping any state."""
+    def attach(self, weights: Any, slots: Mapping[str, Slot]) -> None:
+        """These parts of flat `weights` are those that it trains from now on."""
 
     @abstractmethod
-    def step_all(self) -> None:
+    def step_all(self, grads: Mapping[str, Tensor]) -> None:
         """Make update number `num_update` in place, leaving the gradients as they are."""
+
+    def skip_step(self) -> None:
+        """Update number `num_update` is left out, as its gradients have overflowed."""
+
+    def check_metrics(self, keys: Sequence[str]) -> None:
+        """Raise if `end_epoch` will need a key that is not among these."""
+
+    def end_epoch(self, record: Mapping[str, Any]) -> None:
+        """`fit` has ended an epoch, with this entry in its history."""
 
     @abstractmethod
     def get_state(self) -> Any:
@@ -40,29 +46,17 @@ class ForeignOptimizer(Optimizer, ABC):
 class ForeignUpdater:
     """What `FlatUpdater` is to our optimizers."""
 
-    def __init__(self, optimizer: ForeignOptimizer, slots: Sequence[Slot], weights: Tensor) -> None:
+    def __init__(self, optimizer: ForeignOptimizer) -> None:
         self.optimizer = optimizer
-        self.slots = list(slots)
         self.states: dict[int, Any] = {}
-        self._grads: Tensor | None = None
-        self._own_grads: Tensor | None = None
-        self._attach(weights, torch.zeros_like(weights))
 
-    def step(self, weights: Tensor, grads: Tensor, context: Context) -> None:
-        if (rescale := self.optimizer.rescale_grad) != 1:
-            own = grads.clone() if self._own_grads is None else self._own_grads.copy_(grads)
-            grads = self._own_grads = own.mul_(rescale)
-        if grads is not self._grads:
-            self._attach(weights, grads)
-        self.optimizer.num_update += 1
-        self.optimizer.step_all()
-
-    def step_unless(self, skip: Tensor, weights: Tensor, grads: Tensor, context: Context) -> None:
+    def step(self, grads: Mapping[str, Tensor], skip: Tensor | None) -> None:
         """Reading `skip` waits for the GPU, as PyTorch's own `GradScaler` does."""
-        if skip.item():
-            self.optimizer.num_update += 1
+        self.optimizer.num_update += 1
+        if skip is not None and skip.item():
+            self.optimizer.skip_step()
         else:
-            self.step(weights, grads, context)
+            self.optimizer.step_all(grads)
 
     def load_states(self, states: Mapping[int, Any]) -> None:
         """The optimizer holds its own."""
@@ -71,8 +65,3 @@ class ForeignUpdater:
         if other.optimizer is not self.optimizer and other.optimizer.rule == self.optimizer.rule:
             self.optimizer.num_update = other.optimizer.num_update
             self.optimizer.set_state({**other.optimizer.get_state(), "rates": None})
-
-    def _attach(self, weights: Tensor, grads: Tensor) -> None:
-        names = self.optimizer.idx2name
-        self.optimizer.attach(weights, grads, {names[slot.index]: slot for slot in self.slots})
-        self._grads = grads

@@ -71,13 +71,13 @@ class OptaxOptimizer(ForeignOptimizer):
         super().set_learning_rate(lr)
         self._set_rate(lr)
 
-    def attach(self, weights: Tensor, grads: Tensor, slots: Mapping[str, Slot]) -> None:
-        self._optax.attach(weights, grads, slots)
+    def attach(self, weights: Any, slots: Mapping[str, Slot]) -> None:
+        self._optax.attach(weights.flat, slots)
 
-    def step_all(self) -> None:
+    def step_all(self, grads: Any) -> None:
         if self.lr_scheduler is not None:
             self._set_rate(self.learning_rate)
-        self._optax.step()
+        self._optax.step(grads.flat if self.rescale_grad == 1 else grads.flat * self.rescale_grad)
 
     def get_state(self) -> Any:
         leaves = {name: _stored(leaf) for name, leaf in _named(self._optax.state).items()}
@@ -122,6 +122,7 @@ class _OptaxState:
         self._transformation, self._model = transformation, model
         self._state: Any = None
         self._slots: Mapping[str, Slot] | None = None
+        self._grads: tuple[Tensor, JaxView] | None = None
         self.first_settings: dict[str, Any] = {}
         self.first_rates: list[float] = []
         self.outline = jax.eval_shape(lambda: transformation.init(model.param_tree({})))
@@ -147,11 +148,11 @@ class _OptaxState:
     def state(self, state: Any) -> None:
         self._state = state
 
-    def attach(self, weights: Tensor, grads: Tensor, slots: Mapping[str, Slot]) -> None:
+    def attach(self, weights: Tensor, slots: Mapping[str, Slot]) -> None:
         backend = "gpu" if weights.is_cuda else "cpu"
         devices, index = jax.local_devices(backend=backend), weights.device.index or 0
         self.device = next((d for d in devices if d.local_hardware_id == index), devices[0])
-        self._weights, self._grads = JaxView(weights, self.device), JaxView(grads, self.device)
+        self._weights = JaxView(weights, self.device)
         names = {slot: name for name, slot in slots.items()}
         groups = [{names[slot]: slot for slot in each} for each in adjacent(list(names))]
         self._targets = [flat_range(weights, group) for group in groups]
@@ -166,8 +167,10 @@ class _OptaxState:
 
         self._slots, self._update = slots, jax.jit(update, donate_argnums=2)
 
-    def step(self) -> None:
-        stepped, self._state = self._update(self._weights(), self._grads(), self.state)
+    def step(self, grads: Tensor) -> None:
+        if self._grads is None or self._grads[0] is not grads:
+            self._grads = grads, JaxView(grads, self.device)
+        stepped, self._state = self._update(self._weights(), self._grads[1](), self.state)
         for target, flat in zip(self._targets, stepped, strict=True):
             target.copy_(_cuda.from_dlpack(flat))
 

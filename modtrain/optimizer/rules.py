@@ -35,8 +35,8 @@ class Step(NamedTuple):
     index: Index  # type: ignore[assignment]
     sizes: list[int] | None = None
     may_fuse: bool = False
-    """Whether PyTorch's one-pass kernels may serve, which halve the time. They need flat float32
-    on the CPU: CUDA's round the settings to float32, which MXNet's formulas do not survive."""
+    """Whether PyTorch's one-pass kernels may serve, which halve the time. They need contiguous
+    float32 on the CPU: CUDA's round the settings to float32, which MXNet's formulas cannot bear."""
 
 
 class Rule(Optimizer):
@@ -85,12 +85,15 @@ class Rule(Optimizer):
 
     def update(self, index: Index, weight: NDArray, grad: NDArray, state: Any) -> None:
         check_arrays(self, index, weight, grad)
+        states = [as_tensor(array) for array in self._unpack(state)]
+        self._apply(as_tensor(weight), as_tensor(grad), states, self._next_step(index))
+
+    def _next_step(self, index: Index) -> Step:
+        """Count one more update of a parameter."""
         early_rate = self._get_lr(index) if self._reads_rate_early else None
         self._update_count(index)
         rate = self._get_lr(index) if early_rate is None else early_rate
-        step = Step(rate, self._get_wd(index), self._index_update_count[index], index)
-        states = [as_tensor(array) for array in self._unpack(state)]
-        self._apply(as_tensor(weight), as_tensor(grad), states, step)
+        return Step(rate, self._get_wd(index), self._index_update_count[index], index)
 
     @property
     def _clip(self) -> float:

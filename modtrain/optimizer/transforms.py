@@ -1,12 +1,13 @@
 """What surrounds an optimizer's step: loss scaling, clipping, and the average of the weights."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._cuda import to_device
-from .._torch_private import norms
+from .._torch_private import foreach, norms, scale_all
 
 # How many steps without overflow double the scale, and the bounds that it stays within.
 _GROWTH_INTERVAL = 2000
@@ -24,11 +25,12 @@ class DynamicLossScale:
         self.scale = torch.tensor(min(max(initial, 1.0), _GREATEST_SCALE))
         self.clean_steps = torch.tensor(0)
 
-    def observe(self, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def observe(self, grads: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """Adapt to these gradients. Returns whether they overflowed, and if that is curable."""
-        scale = to_device(self.scale, flat.device)
-        clean_steps = to_device(self.clean_steps, flat.device) + 1
-        overflowed = ~flat.isfinite().all()
+        largest = norms([grad for grad in grads if grad.numel()], math.inf)
+        overflowed = ~torch.stack(list(largest)).isfinite().all()
+        scale = to_device(self.scale, overflowed.device)
+        clean_steps = to_device(self.clean_steps, overflowed.device) + 1
         is_curable = overflowed & (scale > _LEAST_SCALE)
         grows = clean_steps >= _GROWTH_INTERVAL
         scale = torch.where(overflowed, scale / 2, torch.where(grows, scale * 2, scale))
@@ -44,25 +46,45 @@ class DynamicLossScale:
 
 
 def clip_by_global_norm(
-    flats: Sequence[torch.Tensor], arrays: Sequence[torch.Tensor], bound: float
+    buffers: Sequence[Sequence[torch.Tensor]], arrays: Sequence[torch.Tensor], bound: float
 ) -> None:
-    """Shrink `flats` so that the norm over `arrays`, which are their parts, is at most `bound`."""
+    """Shrink each device's `buffers` until the norm of `arrays`, their parts, is within `bound`."""
     norm = torch.linalg.vector_norm(torch.stack(list(norms(arrays, 2))))
     factor = (bound / norm).clamp(max=1)
-    for flat in flats:
-        flat.mul_(factor.to(flat.device))
+    for own in filter(None, buffers):
+        scale_all(own, factor.to(own[0].device))
 
 
 class EMA:
-    """An exponential moving average: a step's weights count `decay` times the next step's.
+    """An exponential moving average: a step's values count `decay` times the next step's.
 
-    The initial weights do not count at all, so the average is of use from the first step on.
+    The initial ones do not count at all, so the average is of use from the first step on.
     """
 
-    def __init__(self, weights: torch.Tensor) -> None:
-        self.flat = weights.clone()
+    def __init__(self) -> None:
+        self.arrays: dict[str, torch.Tensor] = {}
         self.mass = 0.0
 
-    def add(self, weights: torch.Tensor, decay: float) -> None:
+    def track(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Average these too. Those that are new to it have been as they are so far."""
+        for name, value in values.items():
+            known = self.arrays.get(name)
+            if value.is_floating_point() and (known is None or known.shape != value.shape):
+                self.arrays[name] = value.to(
+                    torch.promote_types(value.dtype, torch.float32), copy=True
+                )
+
+    def add(self, values: Mapping[str, torch.Tensor], decay: float) -> None:
         self.mass = self.mass * decay + 1
-        self.flat.lerp_(weights, 1 / self.mass)
+        if means := list(self.arrays.values()):
+            latest = [values[name].to(mean.dtype) for name, mean in self.arrays.items()]
+            foreach("lerp_", means, latest, [1 / self.mass] * len(means))
+
+    def load(
+        self, values: Mapping[str, torch.Tensor], saved: Mapping[str, Any], mass: float
+    ) -> None:
+        """Go on from the `saved` averages of some of `values`."""
+        self.arrays, self.mass = {}, mass
+        self.track({n: v for n, v in values.items() if n in saved and saved[n].shape == v.shape})
+        for name, mean in self.arrays.items():
+            mean.copy_(saved[name])

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._cuda import to_device
-from .._distributed import ProcessGroup
+from .._distributed import SINGLE_PROCESS, ProcessGroup
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, is_array, read_batch
 from ..batch.rows import count_rows, shard_shapes, split_rows
 from ..context import Context
 from ..engine.base import DeviceExecutor, Engine
-from ..engine.losses import share_out
-from ..engine.replica import Replica
+from ..engine.losses import no_scalar
+from ..engine.network import NetworkEngine
+from ..engine.network_executor import unwrapped
+from ..engine.replica import FlatArrays, GradientSink, Replica, lay_out, layout_of, mean_of
 from ..engine.transfer import fill
 from ..errors import CallOrderError, LabelError, ParameterError, ShapeError
+from ..metric.loss_parts import LossParts
 from ..ndarray.interop import as_tensor
+from ..symbol.rows import RowAxis
 from . import metrics
+from .batch_loss import BatchLoss, GatheredLoss, ShardLosses, join_inputs
 from .communicator import Communicator
 from .executor_cache import ExecutorCache
 from .label_check import LabelCheck
+from .loss_placement import place_loss
+from .model_errors import on_device
 from .scatter_gather import BatchSplit, Tensors, unpack
 
 ForwardHook = Callable[[int, DeviceExecutor, bool], None]
@@ -74,6 +82,10 @@ class DataParallel:
         self.next_batch: NextBatch | None = None
         self._labels_are_handed_over = False
         self.inputs, self.replicas = InputSpec((), ()), list[Replica]()
+        self.gradient_sink: GradientSink | None = None
+        """If set, it is given a lone device's gradients as they come, to spare their memory."""
+        self._network = engine if isinstance(engine, NetworkEngine) else None
+        self._loss: BatchLoss | None = None
         self._cache: ExecutorCache
 
     def bind(
@@ -81,6 +93,7 @@ class DataParallel:
     ) -> None:
         """Bind for this global batch: on `replicas`, or else on new ones."""
         inputs = InputSpec.described_by(data, labels, self._label_names)
+        inputs = replace(inputs, trees=self.engine.trees)
         shapes = {desc.name: desc.shape for desc in (*data, *labels)}
         if empty := [name for name, shape in shapes.items() if min(shape, default=0) < 1]:
             raise ShapeError(f"cannot bind input '{empty[0]}' to the shape {shapes[empty[0]]}")
@@ -104,6 +117,7 @@ class DataParallel:
             )
         self.execs = [cache.executor(device, shapes) for device, shapes in enumerate(usual)]
         self._cache, self.replicas, self.inputs = cache, list(cache.replicas), inputs
+        self.engine.replicas = self.replicas
         self.bound_descs, self.bound_rows, self.batch_size = (data, labels), rows, sum(rows)
         self.devices = [replica.device for replica in self.replicas]
         self.row_flow = self.execs[0].plan.rows
@@ -117,15 +131,22 @@ class DataParallel:
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Run the rows as given, padding included. Nothing changes if the batch is refused."""
         is_train = self.for_training if is_train is None else bool(is_train)
-        self.engine.wait()
-        split, check_labels = self._scatter(data_batch, is_train)
-        for device, executor in split.executors.items():
-            for hook in self.hooks:
-                hook(device, executor, is_train)
-            executor.forward(is_train)
-        for check in check_labels:
-            check()
-        self.engine.wait()
+        engine, self._loss = self.engine, None
+        with engine.stepping(is_train):
+            engine.wait()
+            split, check_labels = self._scatter(data_batch, is_train)
+            grad_req = split.first.grad_req if is_train else None
+            self._last_pass = None
+            with engine.forwarding(self._broadcast, grad_req):
+                for device, executor in split.executors.items():
+                    for hook in self.hooks:
+                        hook(device, executor, is_train)
+                    with on_device(executor):
+                        executor.forward(is_train)
+            for check in check_labels:
+                check()
+            engine.wait()
+            self._loss = self._loss_of(split, is_train)
         self.split, self._last_pass = split, "train" if is_train else "predict"
 
     def backward(self, out_grads: Any = None) -> None:
@@ -135,18 +156,31 @@ class DataParallel:
         if self._last_pass != "train":
             raise CallOrderError("call forward(batch, is_train=True) before backward()")
         self._require_labels(self.split)
-        engine, active = self.engine, self.split.executors
+        engine, active, loss, first = (
+            self.engine,
+            self.split.executors,
+            self._loss,
+            self.replicas[0],
+        )
         shares = {} if out_grads is None else self._scatter_out_grads(out_grads)
-        if engine.averages_loss and (terms := [e.term for e in active.values() if e.term]):
-            self.replicas[0].loss_weight = share_out(terms)
-        engine.wait()
-        for device, executor in enumerate(self.execs):
-            if device in active:
-                executor.backward(shares.get(device, []))
-            else:
-                executor.skip_backward()
-        engine.wait()
-        self.replicas[0].has_gradients = self._has_input_grads = True
+        self.split.first.check_backward(any(shares.values()))
+        with engine.stepping(True), self._watching_gradients():
+            for replica in self.replicas:
+                replica.start_backward()
+            if loss is not None:
+                first.loss_weight = loss.start_backward()
+            engine.wait()
+            for device, executor in enumerate(self.execs):
+                if device not in active:
+                    executor.skip_backward()
+                    continue
+                with on_device(executor):
+                    if loss is None:
+                        executor.backward(shares.get(device, []))
+                    else:
+                        loss.backward(executor)  # type: ignore[arg-type]
+            engine.wait()
+        first.has_gradients = self._has_input_grads = True
 
     def run_fused(self, data_batch: Any, step: Callable[[Sequence[DeviceExecutor]], None]) -> None:
         """Run an engine's `fused_train_step`, in the place of `forward`, `backward` and update."""
@@ -158,17 +192,19 @@ class DataParallel:
 
     def skip_batch(self) -> None:
         """Leave the gradients of a step in which only other processes have rows."""
-        self.engine.wait()
-        for executor in self.execs:
-            executor.skip_backward()
+        with self.engine.stepping(True):
+            self.engine.wait()
+            with self.engine.forwarding(self._broadcast, self.execs[0].grad_req):
+                self._loss = None
+            for executor in self.execs:
+                executor.replica.start_backward()
+                executor.skip_backward()
         self.replicas[0].has_gradients, self.replicas[0].loss_weight = True, 0
 
-    def flat_gradients(self) -> list[Tensor]:
-        """Each device's own."""
+    def require_gradients(self) -> None:
         if not any(replica.has_gradients for replica in self.replicas):
             raise CallOrderError("call forward() and backward() before update()")
         self.engine.wait()
-        return [replica.grads.flat for replica in self.replicas]
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         """Add the last forward pass to `eval_metric`, leaving padded rows out."""
@@ -177,12 +213,21 @@ class DataParallel:
         # A training pass has checked its labels already.
         check = None if self._last_pass == "train" else self.label_check
         handed_over, self._labels_are_handed_over = self._labels_are_handed_over, False
-        metrics.update_metric(eval_metric, split, by_device, check, handed_over)
+        if self._loss and self.split.first.term is None and metrics.reads_loss(eval_metric):
+            self._compute_missing_losses()
+        terms = dict(zip(split.executors, self._loss.terms(), strict=True)) if self._loss else {}
+        metrics.update_metric(eval_metric, split, by_device, terms, check, handed_over)
+
+    def count_loss_parts(self, parts: LossParts) -> None:
+        """Add those of the last forward pass, if its loss has any."""
+        if self._loss and self._loss.has_parts:
+            for term in filter(None, self._loss.terms()):
+                parts.add({"loss": term.value, **term.parts}, term.weight)
 
     def release(self) -> None:
         """Another bucket is taking over: let go of the last pass, and so of its memory."""
         self._cache.release()
-        self._last_pass, self._has_input_grads = None, False
+        self._last_pass, self._has_input_grads, self._loss = None, False, None
 
     @property
     def indexed_names(self) -> dict[int, str]:
@@ -196,56 +241,70 @@ class DataParallel:
 
     # Parameters and state
 
+    def named_arrays(self) -> tuple[Tensors, Tensors]:
+        """The first device's parameters themselves, and the mean of the auxiliary states."""
+        with self.engine.stepping():
+            self.engine.wait()
+            self.label_check.settle()
+            params = self.replicas[0].params.on_host()
+            aux = mean_of(self._read_aux(), self.engine.aux_names)
+        return {name: params[name] for name in self.param_names}, aux
+
     def read_params(self) -> tuple[Tensors, Tensors]:
-        """Host copies of the first device's parameters, and of the mean of the auxiliary states."""
-        self.engine.wait()
-        self.label_check.settle()
-        first = self.replicas[0]
-        # One transfer for each buffer, not one for each array.
-        params = [buffer.cpu() for buffer in first.params.buffers]
-        aux = _mean([buffer.cpu() for buffer in self._aux_buffers])
-        return first.params.copies(params, self.param_names), first.aux.copies(
-            [aux], self.engine.aux_names
-        )
+        """Copies of `named_arrays`, in types that MXNet has."""
+        params, aux = (self.engine.as_mxnet_has(kind) for kind in self.named_arrays())
+        return params, aux
 
     def write_params(self, params: Tensors, aux: Tensors) -> None:
         """Copy these values to every device: all of them or, if one does not fit, none."""
-        for values, held in ((params, self.replicas[0].params), (aux, self.replicas[0].aux)):
-            for name, value in values.items():
-                if value.shape != held[name].shape:
-                    raise ShapeError(
-                        f"'{name}' was given with shape {tuple(value.shape)}, but the model needs "
-                        f"{tuple(held[name].shape)}. To fine-tune with a new last layer, pass "
-                        "drop_last_layer=True. To start another layer afresh, leave it out and "
-                        "pass allow_missing=True."
-                    )
-        self.engine.wait()
-        # A value may be a live array that an earlier copy would overwrite.
-        params, aux = ({name: value.clone() for name, value in v.items()} for v in (params, aux))
-        for replica in self.replicas:
-            for values, held in ((params, replica.params), (aux, replica.aux)):
+        with self.engine.stepping():
+            check_shapes(params, self.replicas[0].params)
+            check_shapes(aux, self.replicas[0].aux)
+            self.engine.wait()
+            held = [kind for replica in self.replicas for kind in (replica.params, replica.aux)]
+            live = {tensor.untyped_storage() for kind in held for tensor in kind.buffers}
+            # A value may be a live array that an earlier copy would overwrite.
+            given = [
+                {name: v.clone() if v.untyped_storage() in live else v for name, v in kind.items()}
+                for kind in (params, aux)
+            ]
+            for own, values in zip(held, given * len(self.replicas), strict=True):
                 for name, value in values.items():
-                    held[name].copy_(value)
+                    own[name].copy_(value)
+            self.engine.show_weights()
+
+    def share_weights(self) -> None:
+        """The first device's have changed: give them to the others, and to the user's model."""
+        self.engine.send_weights(self._broadcast)
+        self.engine.show_weights()
 
     def sync_params(self, communicator: Communicator) -> None:
         """Give every process the parameters and auxiliary states of rank 0."""
         if (process_group := communicator.process_group).size == 1:
             return
-        first = self.replicas[0]
-        models = process_group.all_gather_object(
-            [dict(first.params.slices), dict(first.aux.slices)]
-        )
-        if odd := [rank for rank, model in enumerate(models) if model != models[0]]:
-            raise ParameterError(f"worker {odd[0]} has another model, or engine, than worker 0")
-        self.engine.wait()
-        held = [[*replica.params.buffers, replica.aux.flat] for replica in self.replicas]
-        for buffers in zip(*held, strict=True):
-            communicator.broadcast(buffers, from_rank_zero=True)
+        with self.engine.stepping():
+            first = self.replicas[0]
+            models = process_group.all_gather_object(
+                [layout_of(first.params), layout_of(first.aux)]
+            )
+            if odd := [rank for rank, model in enumerate(models) if model != models[0]]:
+                raise ParameterError(f"worker {odd[0]} has another model, or engine, than worker 0")
+            self.engine.wait()
+            for buffer in (*first.params.buffers, *first.aux.buffers):
+                process_group.broadcast(values := buffer.contiguous())
+                buffer.copy_(values)
+            for replica in self.replicas[1:]:
+                replica.load_states(first.aux)
+                for own, buffer in zip(replica.params.buffers, first.params.buffers, strict=True):
+                    own.copy_(buffer)
+            self.engine.show_weights()
 
     def average_aux(self, process_group: ProcessGroup) -> None:
         """Give every device of every process the mean of their BatchNorm statistics."""
-        everyones = process_group.all_gather_object(self._read_aux())
-        self._write_aux([_mean([each for some in everyones for each in some])] * len(self.replicas))
+        if len(self.replicas) > 1 or process_group.size > 1:
+            everyones = process_group.all_gather_object(self._read_aux())
+            mean = mean_of([each for some in everyones for each in some])
+            self._write_aux([mean] * len(self.replicas))
 
     @contextmanager
     def aux_averaged(self, process_group: ProcessGroup) -> Iterator[None]:
@@ -262,16 +321,34 @@ class DataParallel:
             replica.loss_scale.copy_(scale)
 
     def state_dict(self) -> dict[str, Any]:
-        """What differs between this process's devices."""
-        return {
-            "aux": self._read_aux(),
+        """What differs between this process's devices, and how they share the work."""
+        self.engine.wait()
+        state: dict[str, Any] = {
+            "aux": [dict(replica.states()) for replica in self.replicas],
             "executors": self.executors_state_dict(),
             "carried": [replica.carried for replica in self.replicas],
         }
+        if network := self._network:
+            axes = {name: axis and axis.axis for name, axis in network.gather_axes.items()}
+            state["loss"] = {"placement": network.loss_placement, "axes": axes}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up the `state_dict` of as many devices."""
-        self._write_aux(state["aux"])
+        self._write_aux(
+            [self._by_name(own) if torch.is_tensor(own) else own for own in state["aux"]]
+        )
+        self.engine.note_loaded_states()
+        if (
+            (network := self._network)
+            and (loss := state.get("loss"))
+            and not network.loss_decomposes
+        ):
+            network.loss_placement = loss["placement"]
+            network.gather_axes = {
+                n: None if a is None else RowAxis(a) for n, a in loss["axes"].items()
+            }
+            self._cache.forget_split()
         self.load_executors_state_dict(state["executors"])
         for replica, carried in zip(self.replicas, state["carried"], strict=True):
             for key, value in carried.items():
@@ -307,6 +384,9 @@ class DataParallel:
         arrays, signature = unpack(read.batch)
         split = self._cache.split(signature)
         shards = split.scatter(arrays)
+        if self._has_placed_loss(split, shards):
+            split = self._cache.split(signature)
+            shards = split.scatter(arrays)
         later: list[Callable[[], None]] = []
         if is_train:
             if self.bound_descs[1] or self.engine.averages_loss:
@@ -331,9 +411,50 @@ class DataParallel:
         self._labels_are_handed_over = read.is_handed_over
         return split, later
 
+    def _has_placed_loss(self, split: BatchSplit, shards: Sequence[Tensors]) -> bool:
+        """Do so, if this is the first batch with a loss that is split."""
+        network, executors = self._network, split.executors
+        if network is None or network.loss_placement or len(executors) < 2:
+            return False
+        if has_labels := split.first.has_labels:  # type: ignore[attr-defined]
+            by_executor: Any = {executor: shards[device] for device, executor in executors.items()}
+            place_loss(network, by_executor, self.inputs, self.execs[0])  # type: ignore[arg-type]
+            self._cache.forget_split()
+        return has_labels
+
+    def _loss_of(self, split: BatchSplit, training: bool) -> BatchLoss | None:
+        executors: list[Any] = list(split.executors.values())
+        if self._network is None or not executors[0].has_labels:
+            return None
+        if self._network.gathers_loss:
+            return GatheredLoss(self._network, executors, self.inputs, training)
+        return ShardLosses(executors)
+
+    def _compute_missing_losses(self) -> None:
+        """A detector gives its loss only in training, so validation needs a second pass for it."""
+        if (network := self._network) is None or network.gathers_loss:
+            return
+        executor: Any
+        for executor in self.split.executors.values():
+            inputs = join_inputs([executor.inputs], self.inputs, self.devices[0])
+            found = network.dry_pass(unwrapped(inputs), executor.form, loss=True)
+            if found.term is None:
+                raise no_scalar(found.returned, "for the metric 'loss', the model")
+            executor.term = found.term
+
+    def _watching_gradients(self) -> AbstractContextManager[None]:
+        """A parameter's hooks are to see the gradient of the whole batch, and see it once."""
+        if len(self.replicas) > 1:
+            return self.replicas[0].holding_back_hooks()
+        return (
+            self.replicas[0].handing_over(self.gradient_sink)
+            if self.gradient_sink
+            else nullcontext()
+        )
+
     def _scatter_out_grads(self, out_grads: Any) -> dict[int, list[Tensor]]:
         shares: dict[int, list[Tensor]] = {device: [] for device in self.split.executors}
-        names = self.engine.output_names
+        names = self.split.first.output_names
         out_grads = [out_grads] if is_array(out_grads) else out_grads or ()
         if out_grads and len(out_grads) != len(names):
             raise ShapeError(f"got {len(out_grads)} out_grads for the outputs {names}")
@@ -355,20 +476,38 @@ class DataParallel:
             raise CallOrderError("there are no outputs yet: call forward() first")
         return self.split
 
-    @property
-    def _aux_buffers(self) -> list[Tensor]:
-        return [replica.aux.flat for replica in self.replicas]
+    @cached_property
+    def _communicator(self) -> Communicator:
+        return Communicator(self.devices, SINGLE_PROCESS)
 
-    def _read_aux(self) -> list[Tensor]:
+    def _broadcast(self, buffers: Sequence[Tensor]) -> None:
+        self._communicator.broadcast(buffers)
+
+    def _read_aux(self) -> list[Tensors]:
+        """Copies on the host, for each device."""
         self.engine.wait()
-        return [buffer.to("cpu", copy=True) for buffer in self._aux_buffers]
+        return [
+            {n: t.clone() for n, t in replica.aux.on_host().items()} for replica in self.replicas
+        ]
 
-    def _write_aux(self, values: Sequence[Tensor]) -> None:
-        for buffer, own in zip(self._aux_buffers, values, strict=True):
-            buffer.copy_(own)
+    def _write_aux(self, values: Sequence[Mapping[str, Tensor]]) -> None:
+        for replica, own in zip(self.replicas, values, strict=True):
+            replica.load_states(own)
+        self.engine.show_weights()
+
+    def _by_name(self, flat: Tensor) -> FlatArrays:
+        """A device's states, from the flat buffer in which version 1 of the format has them."""
+        held, engine = self.replicas[0].aux, self.engine
+        shapes = {n: tuple(held[n].shape) for n in held if n not in engine.optional_states}
+        return FlatArrays(lay_out(shapes, engine.strides, {}), flat.device, [flat])
 
 
-def _mean(flats: Sequence[Tensor]) -> Tensor:
-    """The mean of the devices' buffers. Where they agree, rounding does not move the value."""
-    stacked = torch.stack(list(flats))
-    return stacked[0].where((stacked == stacked[0]).all(0), stacked.mean(0))
+def check_shapes(values: Mapping[str, Tensor], held: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        if value.shape != held[name].shape:
+            raise ShapeError(
+                f"'{name}' was given with shape {tuple(value.shape)}, but the model needs "
+                f"{tuple(held[name].shape)}. To fine-tune with a new last layer, pass "
+                "drop_last_layer=True. To start another layer afresh, leave it out and "
+                "pass allow_missing=True."
+            )

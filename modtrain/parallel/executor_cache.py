@@ -10,7 +10,7 @@ import torch
 from ..batch.normalise import InputSpec
 from ..context import Context
 from ..engine.base import DeviceExecutor, Engine
-from ..engine.replica import Replica, lay_out
+from ..engine.replica import FlatReplica, Replica
 from ..engine.shape_plan import ShapePlan
 from ..errors import ParameterError, ShapeError, UnsupportedError
 from ..symbol.outline import Shape
@@ -50,27 +50,30 @@ class ExecutorCache:
         self._cache: list[OrderedDict[Any, DeviceExecutor]] = [OrderedDict() for _ in contexts]
         self._latest: BatchSplit | None = None
 
-        devices = engine.devices = [engine.device(context) for context in contexts]
+        for context in contexts:
+            engine.device(context)
         plan = self._plan(usual[0], contexts[0])
         if replicas is None:
-            in_order = sorted(param_names, key=lambda n: (n in fixed_param_names, not _decays(n)))
-            params = lay_out({n: plan.states[n] for n in in_order}, engine.strides, plan.dtypes)
-            aux = lay_out({n: plan.states[n] for n in engine.aux_names}, engine.strides, {})
-            replicas = [
-                Replica(*place, params, aux) for place in zip(contexts, devices, strict=True)
-            ]
+            replicas = engine.make_replicas(contexts, plan, param_names, fixed_param_names)
         self.replicas = replicas
-        for name, param in replicas[0].params.items():
+        for name, param in (
+            replicas[0].params.items() if isinstance(replicas[0], FlatReplica) else ()
+        ):
             if param.dtype is not torch.float32 and grad_req.get(name, "null") != "null":
                 raise UnsupportedError(f"'{name}' is {param.dtype}, and only float32 is trained")
 
     def split(self, signature: Signature) -> BatchSplit:
         """Where batches of this signature run. One like the last needs no checks."""
         if self._latest is None or signature != self._latest.signature:
-            self._latest = BatchSplit(
-                signature, self._inputs, self._contexts, self._workload, self.executor
-            )
+            workload = self._workload
+            if self._engine.runs_unsplit:
+                workload = (1, *[0] * (len(workload) - 1))
+            split = BatchSplit(signature, self._inputs, self._contexts, workload, self.executor)
+            self._latest = split
         return self._latest
+
+    def forget_split(self) -> None:
+        self._latest = None
 
     def executor(self, device: int, shapes: Shapes) -> DeviceExecutor:
         """The executor for inputs of these shapes on the device at position `device`."""
@@ -134,8 +137,3 @@ class ExecutorCache:
             for name, shape in shapes.items()
         )
         return f"{found}, which the model cannot take"
-
-
-def _decays(name: str) -> bool:
-    """Parameters with the same weight decay lie together, so that one kernel updates them."""
-    return name.endswith(("_weight", "_gamma"))

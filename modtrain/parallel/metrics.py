@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..batch.tree import ArrayTree
 from ..engine.base import Capture, DeviceExecutor
+from ..engine.losses import LossTerm
 from ..engine.transfer import fill
 from ..metric.captured import RunningTotals, settings
 from ..metric.composite import is_streaming
-from ..metric.likelihood import Scored
+from ..metric.likelihood import Loss, Scored
 from ..metric.shards import Leaf, leaves_of, update_from_shards
 from ..ndarray import NDArray
 from ..symbol.rows import RowAxis
@@ -26,15 +28,16 @@ def update_metric(
     metric: Any,
     split: BatchSplit,
     labels: Sequence[Tensors],
+    terms: Mapping[int, LossTerm | None],
     check: LabelCheck | None,
     handed_over: bool,
 ) -> None:
-    """Update `metric` with each device's `labels` and the results of its executor."""
-    executors, rows, label_shards, result_shards = [], [], [], []
+    """Update `metric` with each device's `labels`, its loss and the results of its executor."""
+    executors, rows, label_shards, output_shards = [], [], [], []
     for device, executor in split.executors.items():
         real, given, results = split.rows[device], labels[device], executor.results
         # Where no output can be matched to rows, the padding stays in labels and outputs alike.
-        if split.pads[device] and any(split.plan.rows.outputs):
+        if split.pads[device] and any(executor.output_axes):
             if not (real := real - split.pads[device]):
                 continue
             given, results = _first_rows(split, device, real, given, results)
@@ -43,28 +46,36 @@ def update_metric(
         executors.append(executor)
         rows.append(real)
         label_shards.append(given)
-        result_shards.append(results)
+        output_shards.append(_outputs_of(executor, results, terms.get(device)))
     if not rows:
         return
     if split.has_gpus:
-        if _replay(metric, split, labels, handed_over):
+        has_own_terms = all(
+            terms.get(d) is executor.term for d, executor in split.executors.items()
+        )
+        if has_own_terms and _replay(metric, split, labels, handed_over):
             return
         label_shards = _beside_outputs(label_shards, executors, handed_over)
-    output_shards = list(map(_outputs_of, executors, result_shards))
     merged = partial(_gathered, split, rows, label_shards, output_shards)
     logits = split.engine.gives_logits
     update_from_shards(metric, label_shards, output_shards, merged, split.ignored, logits=logits)
 
 
+def reads_loss(metric: Any) -> bool:
+    return any(isinstance(leaf, Loss) for leaf, _ in leaves_of(metric))
+
+
 def _first_rows(
     split: BatchSplit, device: int, count: int, labels: Tensors, results: Sequence[Tensor]
 ) -> tuple[Tensors, list[Tensor]]:
-    def first(tensor: Tensor, axis: RowAxis | None) -> Tensor:
+    def first(tensor: Any, axis: RowAxis | None) -> Any:
+        if isinstance(tensor, ArrayTree):
+            return tensor.take(range(count))
         return axis.take(tensor, split.rows[device], slice(count)) if axis else tensor
 
     return (
         {name: first(label, _axis(split, name)) for name, label in labels.items()},
-        list(map(first, results, split.plan.rows.outputs)),
+        list(map(first, results, split.executors[device].output_axes)),
     )
 
 
@@ -75,6 +86,8 @@ def _beside_outputs(
     for shard, executor in zip(moved, executors, strict=True):
         for name, label in shard.items():
             # One that is there already may be on memory that its owner is about to free.
+            if isinstance(label, ArrayTree):
+                continue
             if (device := executor.replica.device).type == "cuda" or label.is_cuda:
                 shard[name] = torch.empty_like(label, device=device)
                 pairs.append((shard[name], label))
@@ -88,14 +101,15 @@ def _gathered(
     labels: Sequence[Tensors],
     outputs: Sequence[Mapping[str, Tensor]],
 ) -> tuple[dict[str, NDArray], dict[str, NDArray]]:
-    def merge(shards: Sequence[Mapping[str, Tensor]], name: str, axis: RowAxis | None) -> NDArray:
-        return NDArray(gather([shard[name] for shard in shards], rows, axis).contiguous())
+    def merge(shards: Sequence[Mapping[str, Tensor]], name: str, axis: RowAxis | None) -> Any:
+        merged = gather([shard[name] for shard in shards], rows, axis)
+        return merged.value if isinstance(merged, ArrayTree) else NDArray(merged.contiguous())
 
     whole = {
         name: merge(labels, name, axis) if (axis := _axis(split, name)) else NDArray(label)
         for name, label in labels[0].items()
     }
-    axes = zip(outputs[0], split.plan.rows.outputs, strict=True)
+    axes = zip(outputs[0], split.first.output_axes, strict=True)
     return whole, {name: merge(outputs, name, axis) for name, axis in axes}
 
 
@@ -103,10 +117,12 @@ def _axis(split: BatchSplit, label: str) -> RowAxis | None:
     return RowAxis(axis) if (axis := split.inputs.axis(label)) >= 0 else None
 
 
-def _outputs_of(executor: DeviceExecutor, results: Sequence[Tensor]) -> Mapping[str, Tensor]:
+def _outputs_of(
+    executor: DeviceExecutor, results: Sequence[Tensor], term: LossTerm | None
+) -> Mapping[str, Tensor]:
     """An executor's `results` as a metric takes them."""
-    outputs, term = dict(zip(executor.engine.output_names, results, strict=True)), executor.term
-    return Scored(outputs, term.value, term.weight()) if term else outputs
+    outputs = dict(zip(executor.output_names, results, strict=True))
+    return Scored(outputs, term.value, term.weight) if term else outputs
 
 
 class _Graphed(NamedTuple):
@@ -153,7 +169,7 @@ def _capture(
     totals = [RunningTotals(leaf, split.ignored, split.engine.gives_logits) for leaf in leaves]
 
     def count() -> None:
-        outputs = _outputs_of(executor, executor.results)
+        outputs = _outputs_of(executor, executor.results, executor.term)
         for each in totals:
             each.add(labels, outputs)
 

@@ -16,18 +16,19 @@ from ..optimizer.pytorch import TorchOptimizer
 from .data_parallel import DataParallel
 
 
-class _Default(str):
+class Default(str):
     """Equal to MXNet's default, and yet not the same object as a name that a caller passes."""
 
 
-DEFAULT_KVSTORE = _Default("local")
-DEFAULT_OPTIMIZER = _Default("sgd")
+DEFAULT_KVSTORE = Default("local")
+DEFAULT_OPTIMIZER = Default("sgd")
 DEFAULT_OPTIMIZER_PARAMS = tuple({"learning_rate": 0.01}.items())
 
 # These go by parameter index, which is not stable, or describe the model.
 _NOT_SETTINGS = frozenset(
     {"idx2name", "sym_info", "param_dict", "lr_scheduler", "num_update"}
     | {"_index_update_count", "_all_index_update_counts", "first_rates"}
+    | {"_first_settings", "_known"}
 )
 
 
@@ -46,14 +47,16 @@ class OptimizerConfig:
         self.rule = (
             optimizer.rule if isinstance(optimizer, ForeignOptimizer) else type(optimizer).__name__
         )
-        self._given = given
+        self._given, self._given_settings = given, dict(settings or ())
         self._follows_batch = not is_instance(given) and "rescale_grad" not in dict(settings or ())
         self._settings = objects.fingerprints(optimizer, _NOT_SETTINGS)
         self._schedule = _describe(optimizer.lr_scheduler)
 
-    def is_meant_by(self, given: Any) -> bool:
+    def is_meant_by(self, given: Any, settings: dict[str, Any]) -> bool:
         """Whether a later `fit(optimizer=given)` asks for this optimizer."""
         is_same = given is self.optimizer or (given is self._given and not callable(given))
+        if is_same and settings and isinstance(self.optimizer, ForeignOptimizer):
+            return settings == self._given_settings
         is_named = isinstance(given, str) and given.lower() == self.rule.lower()
         return given is DEFAULT_OPTIMIZER or is_named or is_same
 
@@ -61,6 +64,8 @@ class OptimizerConfig:
         """Take these settings, and keep the others."""
         optimizer = self.optimizer
         changes = dict(settings)
+        if isinstance(optimizer, ForeignOptimizer) and changes == self._given_settings:
+            settings = changes = {}
         if changes and isinstance(optimizer, ForeignOptimizer):
             raise ValueError(f"pass optimizer= again to give {optimizer.rule} {list(changes)}")
         if "learning_rate" in settings:
@@ -144,16 +149,16 @@ def _foreign(given: Any, settings: dict[str, Any], model: DataParallel) -> Any:
         return OptaxOptimizer(given, model.engine, **settings)
     if isinstance(given, type) and issubclass(given, Optimizer):
         raise TypeError(f"expected an optimizer, but got a class: write {given.__name__}()")
-    if not (callable(given) or isinstance(given, torch.optim.Optimizer)):
+    if not (callable(given) or isinstance(given, (torch.optim.Optimizer, list, tuple))):
         raise TypeError(
-            "optimizer must be a name, an Optimizer, a function that makes a torch.optim optimizer "
-            f"from parameters, or an Optax transformation, but is {given!r}"
+            "optimizer must be a name, an Optimizer, torch.optim optimizers or a function that "
+            f"makes them from parameters, or an Optax transformation, but is {given!r}"
         )
+    if (engine := model.engine).own_parameters() is not None:
+        return TorchOptimizer(given, engine.own_parameters, **settings)  # type: ignore[arg-type]
     held = model.replicas[0].params
     parameters = {name: torch.nn.Parameter(held[name]) for name in model.param_names}
-    if isinstance(own := model.engine.model, torch.nn.Module):
-        parameters = {name: param for name, param in own.named_parameters() if name in held}
-    return TorchOptimizer(given, parameters, **settings)
+    return TorchOptimizer(given, lambda: parameters, **settings)
 
 
 def _check_instance(optimizer: Any, settings: Any, rescale: float) -> None:

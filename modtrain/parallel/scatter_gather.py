@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from .._cuda import to_device
-from ..batch.normalise import Batch, InputSpec
+from ..batch.normalise import Batch, InputSpec, is_array
 from ..batch.rows import count_rows, shard_shapes, split_rows
+from ..batch.tree import ArrayTree
 from ..context import Context
 from ..engine.base import DeviceExecutor
 from ..errors import ShapeError
@@ -19,6 +20,8 @@ from ..symbol.rows import RowAxis, with_rows
 
 Tensors = dict[str, torch.Tensor]
 
+_IGNORED_BY_PYTORCH = -100.0
+
 Signature = tuple[bool, list[tuple[int, list[Shape]]]]
 """Whether a batch is pre-sliced, and each shard's padding and shapes."""
 
@@ -27,7 +30,7 @@ def unpack(batch: Batch) -> tuple[list[list[torch.Tensor]], Signature]:
     """The data and then the labels of each shard, wherever they lie, and the batch's signature."""
     arrays, signatures = [], []
     for data, labels, pad, _ in batch.shards:
-        tensors = list(map(as_tensor, (*data, *labels)))
+        tensors = list(map(_as_input, (*data, *labels)))
         shapes: list[Shape] = [tensor.shape for tensor in tensors]
         arrays.append(tensors)
         signatures.append((pad, shapes))
@@ -73,11 +76,14 @@ class BatchSplit:
             if rows
         }
         device, first = next(iter(self.executors.items()))
+        self.first = first
         self.engine, self.plan, self.first_shapes = first.engine, first.plan, self.shapes[device]
         self.has_gpus = any(each.replica.device.type == "cuda" for each in self.executors.values())
-        classes = self.plan.class_labels
+        classes = self.plan.checked_labels
         self.ignored = {c.name: [c.ignored] for c in classes if c.ignored is not None}
         """The label values that the model ignores, by name."""
+        if self.engine.trees and self.engine.trees.whole:
+            self.ignored = {name: [_IGNORED_BY_PYTORCH] for name in inputs.labels}
 
     def scatter(self, arrays: Sequence[Sequence[torch.Tensor]]) -> list[Tensors]:
         """Each device's inputs by name. Nothing is copied, and a list is never gathered."""
@@ -97,8 +103,8 @@ class BatchSplit:
 
     def scatter_out_grad(self, tensor: torch.Tensor, output: int, name: str) -> list[torch.Tensor]:
         """Each active device's share of a gradient for the gathered output at position `output`."""
-        axis = self.plan.rows.outputs[output]
-        shapes = [executor.plan.outputs[output] for executor in self.executors.values()]
+        axis = self.first.output_axes[output]
+        shapes = [executor.output_shapes[output] for executor in self.executors.values()]
         if tensor.shape == self.gathered_shape(shapes, axis):
             if axis is None:
                 return list(tensor.split_with_sizes([shape[0] for shape in shapes]))
@@ -176,11 +182,15 @@ class BatchSplit:
         return torch.cat([torch.arange(rows) < rows - pad for rows, pad in shards]).nonzero()[:, 0]
 
 
-def gather(
-    tensors: Sequence[torch.Tensor], rows: Sequence[int], axis: RowAxis | None
-) -> torch.Tensor:
+def gather(tensors: Sequence[Any], rows: Sequence[int], axis: RowAxis | None) -> Any:
     """A new tensor, on the first one's device, from tensors with these numbers of `rows`."""
+    if isinstance(tensors[0], ArrayTree):
+        return ArrayTree.join(tensors, lambda pieces: gather(pieces, rows, None))
     return (axis or RowAxis(0)).join([to_device(each, tensors[0].device) for each in tensors], rows)
+
+
+def _as_input(value: Any) -> Any:
+    return value if isinstance(value, ArrayTree) else as_tensor(value)
 
 
 def _check_count(things: str, count: int, contexts: Sequence[Context]) -> None:
@@ -205,6 +215,10 @@ def _checked(
 
 def _named_labels(arrays: Any, rows: int, inputs: InputSpec, context: Context | None) -> Tensors:
     arrays = () if arrays is None else arrays
+    if inputs.trees and isinstance(arrays, (list, tuple)) and not all(map(is_array, arrays)):
+        given = dict(zip(inputs.label_names(len(arrays)), arrays, strict=True))
+        trees = inputs.trees.read({n: v for n, v in given.items() if not is_array(v)}, rows)
+        arrays = list((given | trees).values())
     if not isinstance(arrays, (list, tuple)) or (arrays and isinstance(arrays[0], (list, tuple))):
         raise TypeError(
             "update_metric takes a list of label arrays, or with pre_sliced=True, "
@@ -212,7 +226,7 @@ def _named_labels(arrays: Any, rows: int, inputs: InputSpec, context: Context | 
         )
     labels = {}
     for position, name in enumerate(inputs.label_names(len(arrays))):
-        labels[name] = label = as_tensor(arrays[position])
+        labels[name] = label = _as_input(arrays[position])
         shape, axis = label.shape, inputs.axis(name)
         if axis >= len(shape) or (axis >= 0 and shape[axis] != rows):
             place = "" if context is None else f" on {context}"

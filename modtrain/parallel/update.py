@@ -15,13 +15,17 @@ from .._files import StrPath
 from .._optional import is_mxnet
 from .._validation import whole_number
 from ..checkpoint import archive
+from ..engine.replica import Arrays, FlatArrays, GradientSink, in_memory_order
 from ..errors import ParameterError
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
 from ..optimizer.flat import FlatUpdater, Slot
 from ..optimizer.foreign import ForeignOptimizer, ForeignUpdater
 from ..optimizer.mxnet_states import read_mxnet_states
-from ..optimizer.transforms import EMA, DynamicLossScale, clip_by_global_norm
+from ..optimizer.pytorch import TorchOptimizer
+from ..optimizer.separate import SeparateUpdater
+from ..optimizer.transforms import DynamicLossScale, clip_by_global_norm
+from .averaging import ModelAverage
 from .communicator import Communicator, GradientReducer
 from .data_parallel import DataParallel
 from .optimizer_config import DEFAULT_OPTIMIZER_PARAMS, OptimizerConfig, is_instance
@@ -78,11 +82,12 @@ class ParameterUpdate:
         self.optimizer = self.config.optimizer
         self.inspectors: list[Callable[[Gradients], None]] = []
         self._names, self._grad_req = model.indexed_names, model.grad_req
+        self._indices = {name: index for index, name in self._names.items()}
+        self._trained = _trained_names(model)
         self.updater = self._new_updater(model)
+        self.average = ModelAverage()
         self._reducer = GradientReducer(self.communicator)
         self._joint: list[_DueStep] | None = None
-        self._views: tuple[Tensor | None, list[str], list[Tensor]] = None, [], []
-        self._ema: EMA | None = None
         self._loss_scale: DynamicLossScale | None = None
         if model.engine.scales_loss:
             rows = 0 if model.engine.averages_loss else model.batch_size
@@ -92,24 +97,39 @@ class ParameterUpdate:
 
     def step(self, model: DataParallel) -> None:
         """Reduce the devices' gradients, and update the weights if this batch completes a step."""
-        gradients = model.flat_gradients()
-        if self._uses_gradients_as_they_are:
-            self._submit(model, self.communicator.reduce(gradients))
+        model.require_gradients()
+        gradients = self._reducer.over_devices(model.replicas)
+        if not self._needs_total(model):
+            self._submit(model, gradients)
             return
-        self._reducer.add(gradients, model.loss_weight)
+        self._reducer.add(model.replicas[0], gradients, model.loss_weight)
+        self._reducer.end_batch(model.loss_weight)
         if self._reducer.batches >= self.options.accumulate:
             self.flush(model)
+        else:
+            model.replicas[0].show_gradients(gradients)
 
     def flush(self, model: DataParallel) -> None:
         """Update from the gradients so far, however few batches they cover."""
-        self._submit(model, self._reducer.all_reduce())
+        of_means = model.engine.averages_loss
+        self._submit(model, self._reducer.all_reduce(model.replicas[0], of_means=of_means))
 
-    def _submit(self, model: DataParallel, gradients: Tensor) -> None:
+    def early_sink(self, model: DataParallel) -> GradientSink | None:
+        """What adds each gradient to the total as it comes, if that spares a second set of them."""
+        first = model.replicas[0]
+        is_summed = self._needs_total(model) and first.skips_unused and len(model.replicas) == 1
+        if not is_summed or self._loss_scale or "add" in model.grad_req.values():
+            return None
+        return lambda name, grad: self._reducer.add(first, {name: grad}, model.loss_weight)
+
+    def _submit(self, model: DataParallel, gradients: Arrays) -> None:
         self._follow(model)
+        step = _DueStep(self, model, gradients.only(self._trained))
+        model.replicas[0].show_gradients(step.gradients)
         if self._joint is None:
-            self._finish_steps([_DueStep(self, model, gradients)])
+            self._finish_steps([step])
         else:
-            self._joint.append(_DueStep(self, model, gradients))
+            self._joint.append(step)
 
     @staticmethod
     def _finish_steps(steps: Sequence[_DueStep]) -> None:
@@ -117,8 +137,8 @@ class ParameterUpdate:
         # Backward has unscaled the gradients. An overflow lowers the scale, and skips the step.
         overflowed = is_excused = None
         for update, model, gradients in steps:
-            if (loss_scale := update._loss_scale) is not None:
-                own = loss_scale.observe(gradients)
+            if (loss_scale := update._loss_scale) is not None and gradients:
+                own = loss_scale.observe(gradients.buffers)
                 model.set_loss_scale(loss_scale.scale)
                 overflowed, is_excused = map(_either, (overflowed, is_excused), own)
 
@@ -127,27 +147,39 @@ class ParameterUpdate:
             for inspect in inspectors:
                 inspect(whole)
             if bound < math.inf:
-                flats = [step.gradients for step in steps]
-                clip_by_global_norm(flats, whole.arrays, bound / abs(whole.rescale))
+                buffers = [step.gradients.buffers for step in steps]
+                clip_by_global_norm(buffers, whole.arrays, bound / abs(whole.rescale))
 
         for update, model, gradients in steps:
-            weights, context = (
-                [replica.params.flat for replica in model.replicas],
-                model.contexts[0],
+            first, decay = model.replicas[0], update.options.ema
+            if decay:
+                update.average.track(model, list(gradients))
+            update._apply(
+                model, gradients, None if overflowed is None else overflowed.to(first.device)
             )
-            if overflowed is None:
-                update.updater.step(weights[0], gradients, context)
-            else:
-                skip = overflowed.to(gradients.device)
-                update.updater.step_unless(skip, weights[0], gradients, context)
 
             # Where the rule adds noise, each process has drawn its own.
-            is_random = getattr(update.optimizer, "_is_random", False)
-            update.communicator.broadcast(weights, from_rank_zero=is_random)
+            if getattr(update.optimizer, "_is_random", False):
+                model.sync_params(update.communicator)
+            model.share_weights()
 
-            if update.options.ema:
-                update._ema = update._ema or EMA(weights[0])
-                update._ema.add(weights[0], update.options.ema)
+            if decay:
+                update.average.add(model, decay)
+
+    def _apply(self, model: DataParallel, gradients: Any, skip: Tensor | None) -> None:
+        """The optimizer's step, on the first device."""
+        updater, context = self.updater, model.contexts[0]
+        if isinstance(updater, ForeignUpdater):
+            updater.step(gradients, skip)
+            return
+        weights: Any = model.replicas[0].params
+        if not isinstance(updater, FlatUpdater):
+            indexed = [(self._indices[n], weights[n], grad) for n, grad in gradients.items()]
+            updater.step_each(indexed, context, skip)
+        elif skip is None:
+            updater.step(weights.flat, gradients.flat, context)
+        else:
+            updater.step_unless(skip, weights.flat, gradients.flat, context)
 
     @staticmethod
     @contextmanager
@@ -177,32 +209,16 @@ class ParameterUpdate:
 
     def is_optimizer_alone(self, model: DataParallel) -> bool:
         """Whether a step is no more than the sum over `model`'s devices and `updater`'s step."""
-        has_extras = self.inspectors or self._loss_scale or self.options.ema
-        is_current = model.grad_req is self._grad_req
-        return self._uses_gradients_as_they_are and is_current and not has_extras
+        options, is_current = self.options, model.grad_req is self._grad_req
+        has_extras = (
+            self.inspectors or self._loss_scale or options.ema or options.clip_norm < math.inf
+        )
+        return is_current and not has_extras and not self._needs_total(model)
 
     def restart(self, model: DataParallel) -> None:
         """Begin a run from no gradients, and from the same parameters in all processes."""
-        self._reducer.batches = 0
+        self._reducer.restart()
         model.sync_params(self.communicator)
-
-    @contextmanager
-    def averaged(self, model: DataParallel) -> Iterator[None]:
-        """Within `with`, the devices hold the moving average of the weights, if there is one."""
-        weights = [replica.params.flat for replica in model.replicas]
-
-        def hold(values: Tensor) -> None:
-            model.engine.wait()
-            weights[0].copy_(values)
-            self.communicator.broadcast(weights)
-
-        model.engine.wait()
-        trained = weights[0].clone()
-        try:
-            hold(self._ema.flat if self._ema else trained)
-            yield
-        finally:
-            hold(trained)
 
     def reconfigured(
         self,
@@ -214,16 +230,16 @@ class ParameterUpdate:
     ) -> ParameterUpdate:
         """What a later `fit` trains with. The same rule keeps its state; another starts afresh."""
         options = replace(self.options, **changes)
-        if self.config.is_meant_by(optimizer):
+        is_given = settings is not DEFAULT_OPTIMIZER_PARAMS and not is_instance(optimizer)
+        given = dict(settings or ()) if is_given else {}
+        if self.config.is_meant_by(optimizer, given):
             self.communicator.process_group, self.options = process_group, options
-            is_given = settings is not DEFAULT_OPTIMIZER_PARAMS and not is_instance(optimizer)
-            given = dict(settings or ()) if is_given else {}
             self.config.change(given, lambda: self._mean_rescale(model))
             return self
         other = ParameterUpdate(optimizer, settings, model, process_group, options)
         if other.config.rule == self.config.rule:
             other.updater.adopt_state(self.updater)
-        other._ema = self._ema
+        other.average = self.average
         return other
 
     def state_dict(self, model: DataParallel) -> dict[str, Any]:
@@ -240,9 +256,8 @@ class ParameterUpdate:
         }
         if isinstance(optimizer, ForeignOptimizer):
             state["foreign"] = optimizer.get_state()
-        if self._ema:
-            arrays = model.replicas[0].params.views(self._ema.flat)
-            state["average"] = {"mass": self._ema.mass, "params": arrays}
+        if self.average:
+            state["average"] = self.average.state_dict(model)
         if self._loss_scale:
             state["loss_scale"] = self._loss_scale.state_dict()
         return state
@@ -250,7 +265,7 @@ class ParameterUpdate:
     def load_state_dict(self, model: DataParallel, state: Mapping[str, Any]) -> None:
         """Go on from `state_dict`, or from what a file of MXNet's holds of that."""
         optimizer, rule = self.optimizer, self.config.rule
-        index_of = {name: index for index, name in self._names.items()}
+        index_of = self._indices
         if unknown := [name for name in state["states"] if name not in index_of]:
             raise ParameterError(
                 f"the optimizer state is for '{unknown[0]}', which the model lacks"
@@ -263,7 +278,7 @@ class ParameterUpdate:
         if "foreign" in state:
             optimizer.set_state(state["foreign"])
         self.updater.load_states({index_of[name]: own for name, own in state["states"].items()})
-        self._reducer.batches = 0
+        self._reducer.restart()
         if state["num_update"] is not None:
             optimizer.num_update, counts = state["num_update"], optimizer._index_update_count
             # The optimizer may also serve other modules of a chain.
@@ -273,21 +288,20 @@ class ParameterUpdate:
         if "origin" in state:
             self.config.load_state_dict(state["origin"])
 
-        self._ema, params = None, model.replicas[0].params
-        if self.options.ema and (average := state.get("average")):
-            self._ema = EMA(params.flat)
-            self._ema.mass = average["mass"]
-            for name, view in params.views(self._ema.flat).items():
-                view.copy_(average["params"][name])
+        self.average = ModelAverage()
+        if self.options.ema and "average" in state:
+            self.average.load_state_dict(model, state["average"])
         if self._loss_scale and "loss_scale" in state:
             self._loss_scale.load_state_dict(state["loss_scale"])
             model.set_loss_scale(self._loss_scale.scale)
 
-    @property
-    def _uses_gradients_as_they_are(self) -> bool:
-        """Whether nothing adds to them or clips them, which would need the reducer's buffer."""
-        options = self.options
-        return options.accumulate == self.process_group.size == 1 and options.clip_norm == math.inf
+    def _needs_total(self, model: DataParallel) -> bool:
+        """Whether they are added up, or clipped while a script may still read the device's own."""
+        first, options = model.replicas[0], self.options
+        is_clipped = options.clip_norm < math.inf and (
+            first.has_live_arrays or not first.skips_unused
+        )
+        return options.accumulate > 1 or self.process_group.size > 1 or is_clipped
 
     def _mean_rescale(self, model: DataParallel) -> float:
         """The `rescale_grad` that turns a step's sum over rows into their mean."""
@@ -300,38 +314,36 @@ class ParameterUpdate:
         """Go on with another binding, which may train other parameters of the same model."""
         if model.grad_req is not self._grad_req:
             self._grad_req = model.grad_req
-            if self._slots(model) != self.updater.slots:
+            if (trained := _trained_names(model)) != self._trained:
+                self._trained = trained
                 before, self.updater = self.updater, self._new_updater(model)
                 self.updater.adopt_state(before)
-                self._views = None, [], []
 
     def _new_updater(self, model: DataParallel) -> Any:
-        if isinstance(self.optimizer, ForeignOptimizer):
-            return ForeignUpdater(self.optimizer, self._slots(model), model.replicas[0].params.flat)
-        return FlatUpdater(self.optimizer, self._slots(model))
-
-    def _slots(self, model: DataParallel) -> list[Slot]:
-        index_of = {name: index for index, name in self._names.items()}
-        return [
-            Slot(index_of[name], at.offset, at.shape, at.strides)
-            for name, at in model.replicas[0].params.slices.items()
-            if model.grad_req.get(name, "null") != "null"
-        ]
-
-    def _trained_views(self, flat: Tensor) -> tuple[list[str], list[Tensor]]:
-        """The names of the trained parameters, and where each lies in `flat`."""
-        if self._views[0] is not flat:
-            slots = self.updater.slots
-            names = [self._names[slot.index] for slot in slots]
-            self._views = flat, names, [flat[slot.offset : slot.end] for slot in slots]
-        return self._views[1:]
+        optimizer, params, indices = self.optimizer, model.replicas[0].params, self._indices
+        if isinstance(optimizer, TorchOptimizer):
+            model.engine.follow_with(optimizer.optimizers)
+            return ForeignUpdater(optimizer)
+        if not isinstance(params, FlatArrays):
+            return SeparateUpdater(
+                optimizer, {indices[n]: tuple(p.shape) for n, p in params.items()}
+            )
+        slots = {
+            name: Slot(indices[name], at.offset, at.shape, at.strides)
+            for name, at in params.slices.items()
+            if name in self._trained
+        }
+        if isinstance(optimizer, ForeignOptimizer):
+            optimizer.attach(params, slots)
+            return ForeignUpdater(optimizer)
+        return FlatUpdater(optimizer, list(slots.values()))
 
 
 class _DueStep(NamedTuple):
     update: ParameterUpdate
     model: DataParallel
-    gradients: Tensor
-    """Flat, and all-reduced."""
+    gradients: Arrays
+    """Those of the trained parameters, all-reduced."""
 
 
 def read_optimizer_state(path: StrPath, param_names: list[str]) -> dict[str, Any]:
@@ -348,19 +360,23 @@ def _ours(state: Any) -> Any:
     return NDArray(as_tensor(state)) if is_mxnet(state, "ndarray.NDArray") else state
 
 
+def _trained_names(model: DataParallel) -> set[str]:
+    return {name for name in model.param_names if model.grad_req.get(name, "null") != "null"}
+
+
 def _as_one_vector(steps: Sequence[_DueStep], is_excused: Tensor | None) -> Gradients | None:
     """The trained parameters' gradients, on the first one's device and at its `rescale_grad`."""
-    trained = [step for step in steps if step.update.updater.slots]
+    trained = [step for step in steps if step.gradients]
     if not trained:
         return None
-    device, rescale = trained[0].gradients.device, trained[0].update.optimizer.rescale_grad
-    names, arrays = [], []
-    for update, _, gradients in trained:
-        own_names, own = update._trained_views(gradients)
-        if (gradients.device, update.optimizer.rescale_grad) != (device, rescale):
+    device, rescale = trained[0].model.devices[0], trained[0].update.optimizer.rescale_grad
+    names, arrays = list[str](), []
+    for update, model, gradients in trained:
+        own = list(map(in_memory_order, gradients.values()))
+        if (model.devices[0], update.optimizer.rescale_grad) != (device, rescale):
             factor = update.optimizer.rescale_grad / rescale
             own = [array.to(device) * factor for array in own]
-        names += own_names
+        names += gradients
         arrays += own
     return Gradients(names, arrays, rescale, None if is_excused is None else is_excused.to(device))
 

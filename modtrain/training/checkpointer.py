@@ -3,7 +3,7 @@
 import logging
 import signal
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from ..callback.base import callbacks_state_dict, load_callbacks_state_dict
 from ..callback.signals import HeldSignals
 from ..checkpoint.objects import load_metric_state_dict, metric_state_dict
 from ..checkpoint.tree import freeze, thaw
+from ..engine.replica import mean_of
 from ..errors import ModtrainWarning, ParameterError, ShapeError
-from ..ndarray.interop import as_tensor
+from ..metric.loss_parts import LossParts
 from .data import TrainLoader
 from .evaluator import Evaluator
 from .protocol import ModelPart, TrainableModule
@@ -57,9 +58,11 @@ class Checkpointer:
         return self._found and [worker["feed"] for worker in self._found["workers"]]
 
     @contextmanager
-    def active(self, loader: TrainLoader, evaluator: Evaluator) -> Iterator[None]:
+    def active(
+        self, loader: TrainLoader, evaluator: Evaluator, loss_parts: LossParts
+    ) -> Iterator[None]:
         """Restore the rest of the run. Within `with`, a signal waits for the next `maybe_save`."""
-        self._loader, self._evaluator = loader, evaluator
+        self._loader, self._evaluator, self._loss_parts = loader, evaluator, loss_parts
         if not self._checkpoints:
             yield
             return
@@ -116,22 +119,31 @@ class Checkpointer:
             "feed": self._loader.state_dict(),
             "validation": self._evaluator.state_dict(),
             "metric": metric_state_dict(run.metric),
+            "loss_parts": self._loss_parts.state_dict(),
             "devices": [part.model.state_dict() for part in parts],
+            "averages": [part.update.average.devices_state_dict() for part in parts],
             "buckets": module._buckets_state_dict(),
         }
+        # Frozen, as a user's metric may not pickle, and a GPU's tensors would start it here.
+        workers = list(map(thaw, self._process_group.all_gather_object(freeze(of_this_worker))))
         with ExitStack() as stack:
             for part in parts:
                 stack.enter_context(part.model.aux_averaged(self._process_group))
-            args, aux = ({n: as_tensor(a) for n, a in d.items()} for d in module.get_params())
-        # Frozen, as a user's metric may not pickle, and a GPU's tensors would start it here.
-        workers = self._process_group.all_gather_object(freeze(of_this_worker))
+            args, aux = module._named_arrays()
+        optimizers = [part.update.state_dict(part.model) for part in parts]
+        for number, state in enumerate(optimizers):
+            devices = [own for worker in workers for own in worker["averages"][number]]
+            if len(workers) > 1 and devices:
+                state["average"]["aux"] |= {
+                    n: m for n, m in mean_of(devices).items() if not m.isnan().any()
+                }
         return {
             **{name: getattr(run, name) for name in _PROGRESS},
             "arg": args,
             "aux": aux,
-            "optimizers": [part.update.state_dict(part.model) for part in parts],
+            "optimizers": optimizers,
             "callbacks": callbacks_state_dict(self._callbacks),
-            "workers": list(map(thaw, workers)),
+            "workers": workers,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -139,7 +151,8 @@ class Checkpointer:
         run, module, process_group = self._run, self._module, self._process_group
         parts = module._model_parts()
         try:
-            _check_names(saved, module.get_params())
+            optional = {name for part in parts for name in part.model.engine.optional_states}
+            _check_names(saved, module._named_arrays(), optional)
             module.set_params(saved["arg"], saved["aux"])
             for part, state in zip(parts, saved["optimizers"], strict=True):
                 _load_optimizer(part, state)
@@ -155,12 +168,15 @@ class Checkpointer:
         self._evaluator.load_state_dict(own["validation"], with_source=same_workers)
         if self._loader.is_resumed:
             load_metric_state_dict(run.metric, own["metric"])
+            self._loss_parts.load_state_dict(own.get("loss_parts", []))
         if same_workers:
             # On other devices than before, the mean of the statistics has to do.
             pairs = list(zip((part.model for part in parts), own["devices"], strict=True))
             if all(len(model.replicas) == len(state["aux"]) for model, state in pairs):
                 for model, state in pairs:
                     model.load_state_dict(state)
+                for part, averages in zip(parts, own.get("averages", ()), strict=False):
+                    part.update.average.load_devices_state_dict(part.model, averages)
             module._load_buckets_state_dict(own.get("buckets"))
             # The loader has set it too, but binding and initialising have drawn from it since.
             random.set_state(own["feed"]["random"])
@@ -200,10 +216,13 @@ def _load_optimizer(part: ModelPart, state: dict[str, Any]) -> None:
     part.update.load_state_dict(part.model, state)
 
 
-def _check_names(saved: dict[str, Any], params: Sequence[dict[str, Any]]) -> None:
+def _check_names(
+    saved: dict[str, Any], params: Sequence[Mapping[str, Any]], optional: set[str]
+) -> None:
     for kind, held in zip(("arg", "aux"), params, strict=True):
-        if odd := sorted(saved[kind].keys() ^ held.keys()):
+        if odd := sorted((saved[kind].keys() ^ held.keys()) - optional):
             raise ParameterError(f"only one of them has '{odd[0]}'")
-        for name, array in held.items():
-            if (shape := tuple(saved[kind][name].shape)) != array.shape:
-                raise ShapeError(f"'{name}' has shape {shape} there, and {array.shape} here")
+        for name in saved[kind].keys() & held.keys():
+            there, here = tuple(saved[kind][name].shape), tuple(held[name].shape)
+            if there != here:
+                raise ShapeError(f"'{name}' has shape {there} there, and {here} here")

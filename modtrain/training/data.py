@@ -12,6 +12,7 @@ from .. import random
 from .._distributed import ProcessGroup
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch
+from ..batch.tree import TreeType
 from ..callback import Run
 from ..errors import ModtrainWarning
 from ..io.adapters.base import NoBatches, pinned_batches
@@ -25,11 +26,12 @@ Batches = Generator[tuple[Batch | None, int], None, None]
 
 def read_batches(
     module: TrainableModule,
+    source: Any,
     fetch: Callable[[], Iterable[Any]],
     process_group: ProcessGroup,
     *,
     labels_optional: bool = False,
-    pin: Any = None,
+    may_pin: bool = False,
     note_wait: Callable[[float], None] = lambda seconds: None,
 ) -> Batches:
     """Each batch of `fetch()` that has samples, as it is to run, and all workers' samples in it.
@@ -37,18 +39,21 @@ def read_batches(
     A worker whose batches have ended gets None until the last worker's have too.
 
     Args:
-        pin: the iterator behind `fetch`, if no script's callback will see its batches.
+        source: the iterator behind `fetch`.
+        may_pin: whether no script's callback will see its batches.
         note_wait: told how long each batch took to come.
     """
     reader = module._sole_reader()
     gpus = [device for device in reader.devices if device.type == "cuda"] if reader else []
     with (
-        pinned_batches(pin, gpus[0] if gpus and pin is not None else None) as are_handed_over,
+        pinned_batches(source, gpus[0] if gpus and may_pin else None) as are_handed_over,
         suppress(NoBatches) if process_group.size > 1 else nullcontext(),
     ):
         asked = time.perf_counter()
-        for item in fetch():
+        for number, item in enumerate(fetch()):
             note_wait(time.perf_counter() - asked)
+            if number == 0:
+                module._start_reading(source, item)
             batch = module._read(item, labels_optional=labels_optional)
             if batch.samples():
                 batch = module._rows_to_run(batch)
@@ -115,13 +120,13 @@ class TrainLoader:
 
     def remaining(self, *, may_pin: bool) -> Batches:
         """`read_batches` for what is left of this epoch."""
-        run, pin = self._run, self._source if may_pin else None
+        run = self._run
 
         def note_wait(seconds: float) -> None:
             run.seconds_waiting += seconds
 
-        fetch, process_group = self._epochs.remaining, self._process_group
-        return read_batches(run.module, fetch, process_group, pin=pin, note_wait=note_wait)
+        reading = run.module, self._source, self._epochs.remaining, self._process_group
+        return read_batches(*reading, may_pin=may_pin, note_wait=note_wait)
 
     def next_epoch(self) -> None:
         """As in MXNet, this comes after the validation, which may draw from the same generator."""
@@ -146,14 +151,22 @@ class TrainLoader:
 
 def _plain(shapes: Shapes) -> list[list[Any]]:
     return [
-        [(desc.name, tuple(desc.shape), np.dtype(desc.dtype).name, desc.layout) for desc in descs]
+        [(desc.name, tuple(desc.shape), _plain_type(desc.dtype), desc.layout) for desc in descs]
         for descs in shapes
     ]
 
 
 def _described(plain: list[list[Any]]) -> Shapes:
     data, labels = (
-        [DataDesc(name, shape, np.dtype(dtype).type, layout) for name, shape, dtype, layout in each]
+        [DataDesc(name, shape, _read_type(dtype), layout) for name, shape, dtype, layout in each]
         for each in plain
     )
     return data, labels
+
+
+def _plain_type(dtype: Any) -> Any:
+    return dtype.form if isinstance(dtype, TreeType) else np.dtype(dtype).name
+
+
+def _read_type(plain: Any) -> Any:
+    return np.dtype(plain).type if isinstance(plain, str) else TreeType(plain)

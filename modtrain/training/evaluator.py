@@ -1,7 +1,7 @@
 """The loop behind `score`, and when `fit` validates with it."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -12,6 +12,7 @@ from ..callback import BatchEndParam, Run
 from ..callback.base import Record
 from ..io.adapters.epoch_iterator import load_source_state, one_epoch, source_state
 from ..metric.distributed import DistributedMetric
+from ..metric.loss_parts import LossParts
 from .data import read_batches
 from .protocol import TrainableModule, are_built_in, update_metric
 
@@ -31,17 +32,22 @@ def evaluate(
     batch_end: list[Any],
     end: list[Any],
     scope: dict[str, Any],
-) -> None:
-    """Count one epoch of `source` in `metric`. MXNet's callbacks find `scope` as their `locals`."""
+) -> dict[str, float]:
+    """Count one epoch of `source` in `metric`, and return the means of the loss's parts.
+
+    MXNet's callbacks find `scope` as their `locals`.
+    """
     process_group = module._workers if _is_distributed.get() else SINGLE_PROCESS
     process_group = current_group() if across_workers else process_group
     metric.reset()
     distributed, nbatch = DistributedMetric(metric, process_group), 0
+    parts = LossParts()
     batches = read_batches(
         module,
+        source,
         lambda: one_epoch(source, reset=reset, limit=limit),
         process_group,
-        pin=source if are_built_in(*batch_end) else None,
+        may_pin=are_built_in(*batch_end),
     )
 
     def call(callbacks: list[Any]) -> None:
@@ -54,11 +60,19 @@ def evaluate(
             if batch is not None:
                 module.forward(batch.source, is_train=False)
                 update_metric(module, distributed.local, batch)
+                module._count_loss_parts(parts)
             distributed.all_gather()
             call(batch_end)
             nbatch += 1
         distributed.all_reduce()
         call(end)
+    return parts.means(process_group)
+
+
+def with_parts(values: list[tuple[str, Any]], parts: Mapping[str, float]) -> list[tuple[str, Any]]:
+    """A metric's `values`, and after them those of the loss's parts that have other names."""
+    names = {name for name, _ in values} if parts else ()
+    return [*values, *(pair for pair in parts.items() if pair[0] not in names)]
 
 
 class Evaluator:

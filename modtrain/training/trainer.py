@@ -15,11 +15,13 @@ from ..checkpoint.objects import load_metric_state_dict, metric_state_dict
 from ..checkpoint.tree import freeze, thaw
 from ..errors import UnsupportedError
 from ..metric.distributed import DistributedMetric
+from ..metric.loss_parts import LossParts
 from ..ndarray.interop import to_mxnet
+from ..optimizer.foreign import ForeignOptimizer
 from ..parallel.update import ParameterUpdate
 from .checkpointer import Checkpointer, Interrupted
 from .data import Batches, TrainLoader
-from .evaluator import Evaluator, as_record
+from .evaluator import Evaluator, as_record, with_parts
 from .protocol import TrainableModule, are_built_in, update_metric
 
 
@@ -51,21 +53,26 @@ class Trainer:
         self._loader, self._evaluator, self._checkpointer = loader, evaluator, checkpointer
         self._module: TrainableModule = run.module
         self._metric = DistributedMetric(run.metric, process_group)
+        self._loss_parts = LossParts()
         periods = process_group.all_gather_object({each.report_every for each in hooks.callbacks})
         self._report_periods = {period for each in periods for period in each if period}
         updates = [part.update for part in self._module._model_parts()]
         run.optimizers = list({id(each.optimizer): each.optimizer for each in updates}.values())
         run.accumulate = max((update.options.accumulate for update in updates), default=1)
+        self._foreign = [each for each in run.optimizers if isinstance(each, ForeignOptimizer)]
+        for optimizer in self._foreign if run._has_all_keys else ():
+            optimizer.check_metrics(run.metric_keys)
         if not updates:
             self._refuse_what_needs_parameters()
 
     def train(self) -> None:
         run = self._run
-        for part in self._module._model_parts():
-            part.update.restart(part.model)
         with ExitStack() as stack:
-            stack.callback(self._module._publish_params)
-            stack.enter_context(self._checkpointer.active(self._loader, self._evaluator))
+            stack.enter_context(self._module._in_call(training=True))
+            for part in self._module._model_parts():
+                part.update.restart(part.model)
+            saved = self._loader, self._evaluator, self._loss_parts
+            stack.enter_context(self._checkpointer.active(*saved))
             for callback in self._hooks.callbacks:
                 for part in self._module._model_parts() if _inspects(callback) else ():
                     part.update.inspectors.append(inspector := partial(callback._inspect, run))
@@ -89,6 +96,7 @@ class Trainer:
             return False
         if run.nbatch == 0:
             run.metric.reset()
+            self._loss_parts.reset()
 
         with closing(
             self._loader.remaining(may_pin=are_built_in(*self._hooks.batch_end))
@@ -128,6 +136,7 @@ class Trainer:
                 module.forward_backward(batch.source)
                 module.update()
             update_metric(module, self._metric.local, batch)
+            module._count_loss_parts(self._loss_parts)
         self._metric.all_gather()
         if monitor is not None:
             monitor.toc_print()
@@ -170,6 +179,8 @@ class Trainer:
         if self._evaluator.is_due(run, epoch_ended=True, is_last=self._is_last_epoch()):
             record |= self._validate(epoch_goes_on=False)
         self._add_to_history(record)
+        for optimizer in self._foreign:
+            optimizer.end_epoch(run.history[-1])
         self._loader.next_epoch()
         run.epoch, run.batches_per_epoch, run.nbatch = run.epoch + 1, run.nbatch, 0
         self._checkpointer.maybe_save(epoch_ended=True)
@@ -202,13 +213,15 @@ class Trainer:
         record: Record = {"epoch": run.epoch, "step": run.step}
         if run.optimizers:
             record["learning_rate"] = float(run.optimizers[0].learning_rate)
-        return record | as_record("train", run.metric.get_global_name_value())
+        parts = self._loss_parts.means(self._process_group)
+        return record | as_record("train", with_parts(run.metric.get_global_name_value(), parts))
 
     def _log_epoch(self, started: float) -> Record:
         """`_measure`, with MXNet's log lines."""
         record, epoch, logger = self._measure(), self._run.epoch, self._module.logger
-        for name, value in self._run.metric.get_global_name_value():
-            logger.info("Epoch[%d] Train-%s=%f", epoch, name, value)
+        for key, value in record.items():
+            if key.startswith("train-"):
+                logger.info("Epoch[%d] Train-%s=%f", epoch, key.removeprefix("train-"), value)
         logger.info("Epoch[%d] Time cost=%.3f", epoch, time.time() - started)
         return record
 
@@ -228,6 +241,10 @@ class Trainer:
                 load_metric_state_dict(metric, thaw(counted))
                 # It returns only if the script's own signal handler lets the run go on.
                 self._checkpointer.maybe_save(epoch_ended=False)
+        # Whether and how often a run validates does not change what it trains to.
+        now = random.get_state()
+        as_in_mxnet = ("numpy", "python", "shuffler") if self._module._is_symbolic else ()
+        random.set_state(drawn | {name: now[name] for name in as_in_mxnet})
         if epoch_goes_on:
             load_metric_state_dict(metric, thaw(counted))
         return scores
@@ -257,16 +274,16 @@ class Trainer:
         """Within `with`, the model is the one to validate. Training goes on untouched by that."""
         with ExitStack() as stack:
             for part in self._module._model_parts():
-                stack.enter_context(part.model.aux_averaged(self._process_group))
                 if part.update.options.ema:
                     stack.enter_context(part.averaged())
+                stack.enter_context(part.model.aux_averaged(self._process_group))
             yield
 
     def _average_aux(self) -> None:
         """Give every device the mean of their BatchNorm statistics."""
         for part in self._module._model_parts():
             part.model.average_aux(self._process_group)
-        self._module.set_params(*self._module.get_params())
+        self._module._round_trip_params()
 
     def _call_batch_end(self, batch: Batch | None) -> None:
         run, hooks = self._run, self._hooks

@@ -324,7 +324,7 @@ def test_the_weights_are_plain_safetensors(tmp_path):
         np.testing.assert_array_equal(
             file.get_tensor("arg/fc_weight"), weights(module)["fc_weight"]
         )
-        assert file.metadata()["version"] == "1"
+        assert file.metadata()["version"] == "2"
 
 
 def flip(position):
@@ -358,8 +358,8 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(tmp_path, dama
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
     killed(tmp_path, 3)
     newest = tmp_path / "step-00000002.safetensors"
-    newest.write_bytes(newest.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
-    with pytest.raises(UnsupportedError, match="version 2.*Upgrade"):
+    newest.write_bytes(newest.read_bytes().replace(b'"version":"2"', b'"version":"3"'))
+    with pytest.raises(UnsupportedError, match="version 3.*Upgrade"):
         long_run(Checkpoint(tmp_path))
     assert newest.exists()
 

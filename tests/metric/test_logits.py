@@ -78,3 +78,16 @@ def test_a_later_direct_update_takes_probabilities_again():
         values(metric, torch.zeros(3, 7), torch.zeros(3, 2))
     metric.update([torch.zeros(1)], [torch.tensor([[0.25, 0.75]])])
     assert metric.get()[1] == pytest.approx(math.log(4))
+
+
+def test_accuracy_on_several_labels_a_row_counts_each_label():
+    logits = torch.randn(12, 4)
+    labels = torch.cat([torch.eye(4), (torch.rand(8, 4) > 0.5).float()])
+    module = mx.mod.Module(torch.nn.Identity())
+    # The first batch by itself could be one-hot.
+    batches = list(zip(logits.split(4), labels.split(4), strict=True))
+    assert module.score(batches, "acc")[0][1] == ((logits > 0) == labels).double().mean()
+    assert (
+        module.score(batches[:1], "acc")[0][1]
+        == (logits[:4].argmax(1) == torch.arange(4)).double().mean()
+    )

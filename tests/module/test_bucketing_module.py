@@ -182,7 +182,7 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path):
 def test_few_buckets_compile_and_a_resumed_run_compiles_the_same(tmp_path, monkeypatch):
     compiled = []
 
-    def note(engine, training, with_loss, backend):
+    def note(engine, training, backend):
         compiled.append(engine.bucket)
         return engine.programs[training].function
 

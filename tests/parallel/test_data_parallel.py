@@ -152,7 +152,7 @@ def test_a_frozen_parameter_may_keep_another_type_and_has_no_gradient(monkeypatc
     expected.set_params(*module.get_params())
     for each in (module, expected):
         each.fit(BATCHES, ema=0.5, **PLAIN)
-    assert weights(module)["fc1_weight"].dtype == np.float16
+    assert module._exec_group.param_arrays[0][0].dtype == np.float16
     assert_same_weights(module, expected)
     assert module._exec_group.grad_arrays[0] == [None, None]
     with pytest.raises(UnsupportedError, match="'fc1_weight' is torch.float16"):

@@ -37,6 +37,7 @@ PLANNED = {
     "a script's own metric or optimizer works on the host": [
         "metric.custom:CustomMetric.update",
         "metric.distributed:_Relay._hold",
+        "metric.torchmetrics:TorchMetric.update",
     ],
     "MXNet's streams can be joined to PyTorch's only through the host": [
         "engine.mxnet:MXNetEngine.wait",
@@ -54,7 +55,7 @@ PLANNED = {
         "optimizer.flat:FlatUpdater._flatten_states",
         "optimizer.rules:placed",
         "engine.torch.executor:TorchExecutor._set_up",
-        "engine.torch.nn.engine:NetworkExecutor._set_up",
+        "parallel.loss_placement:place_loss",
     ],
 }
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,59 +15,84 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.extend.core import jaxprs_in_params
+from torch import Tensor
 
 from ... import _cuda
-from ..._cuda import JAX_PREALLOCATES
+from ..._torch_private import backward
+from ..._trees import leaves_with_paths, map_arrays
+from ...batch.tree import TreeType
 from ...context import Context
-from ...errors import CallOrderError, DeviceError, ModtrainWarning
+from ...errors import ModtrainWarning
 from ...ndarray.interop import as_tensor
-from ...ndarray.jax_views import JaxView, flat_range
+from ...ndarray.jax_views import JaxView, unpack
 from ...symbol.outline import Shape
-from ..base import DeviceExecutor, ExecutionMode, needs_out_grads
-from ..losses import LossSpec
-from ..network import LossProbe, NetworkEngine, ShapeProbe, TensorSpecs, named_outputs
-from ..replica import Replica
+from ..base import DeviceExecutor
+from ..calling import Signature
+from ..losses import LossSpec, LossTerm
+from ..network import DryPass, LossProbe, NetworkEngine, ShapeProbe, Specs
+from ..objective import Objective, ShardForm
+from ..outputs import named_outputs, with_arrays
+from ..replica import Replica, mean_of
 from ..shape_plan import ShapePlan
+from .devices import jax_device, warn_of_preallocation
+from .executor import JaxExecutor, narrowed
+from .losses import built_in_loss
 from .max_pool_grad import with_fast_max_pool_grad
-from .model import Arrays, FlaxModel, LayerTrace
-from .step_functions import (
-    StepFunctions,
-    StepInputs,
-    StepOutputs,
-    StepSignature,
-    loss_function,
-    widened,
-)
+from .model import MODE_FLAGS, Arrays, FlaxModel, LayerTrace
+from .step_functions import BoundModel, PackedTree, StepFunctions, StepSignature, unpack_all
 
-Tensors = Mapping[str, torch.Tensor]
+Tensors = Mapping[str, Tensor]
 
 
 class JaxEngine(NetworkEngine):
+    """JAX's arrays never change, so an NNX model is given new ones after each update."""
+
     name = "jax"
-    usual_class_axis = -1
 
     def __init__(
         self, model: Any, loss: LossSpec | None, compile: bool | str, precision: str
     ) -> None:
-        super().__init__(model, loss)
+        self._dtype = None if precision == "float32" else jnp.dtype(precision)
+        self.flax = _adapter(model)(model, self._dtype)
+        signature = Signature(partial(type(model).__call__, model), [*MODE_FLAGS, "rngs"])
+        super().__init__(model, Objective(signature, loss, built_in_loss, -1))
         # Without `jit` JAX compiles each operator by itself, so "auto" has nothing to weigh up.
         self.compile = bool(compile)
         self.scales_loss = precision == "float16"
-        self.criterion = loss_function(loss) if loss else None
         self.launched: list[Callable[[], None]] = []
         """For each pass that JAX may still be running, what takes in its results."""
-        self._dtype = None if precision == "float32" else jnp.dtype(precision)
-        self.flax = _adapter(model)(model, self._dtype)
+        self._jit: Any = jax.jit if compile else lambda function: function
         self._functions: WeakValueDictionary[Any, StepFunctions] = WeakValueDictionary()
+        self._losses: dict[Any, Callable[..., Any]] = {}
+        self._copy_out = jax.jit(self._as_variables)
+        self._calls, self._has_new_weights = 0, False
 
     def device(self, context: Context) -> torch.device:
         device = super().device(context)
-        _jax_device(context)
-        _warn_of_preallocation(context)
+        jax_device(context)
+        warn_of_preallocation(context)
         return device
 
+    def make_replicas(
+        self,
+        contexts: Sequence[Context],
+        plan: ShapePlan,
+        params: Sequence[str],
+        fixed: Collection[str],
+    ) -> list[Replica]:
+        own, aux = self.own_values()
+        halves = {n: own[n].dtype for n in fixed if own[n].dtype in (torch.float16, torch.bfloat16)}
+        states = {**plan.states, **{name: tuple(value.shape) for name, value in aux.items()}}
+        plan = replace(plan, states=states, dtypes=halves)
+        replicas = super().make_replicas(contexts, plan, params, fixed)
+        _write(replicas, own | aux)
+        self.flax.note_held()
+        self.flax.warn_of_eval_layers(fixed)
+        return replicas
+
     def bind(
-        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+        self, replica: Any, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
     ) -> DeviceExecutor:
         return JaxExecutor(self, replica, plan, grad_req)
 
@@ -78,15 +102,14 @@ class JaxEngine(NetworkEngine):
         wanted = executor.grad_req
         wishes = (executor.plan.inputs, wanted, params, aux)
         on_cpu = executor.replica.device.type == "cpu"
-        key = (self.flax.revision, on_cpu, *(tuple(each.items()) for each in wishes))
+        signature = StepSignature(executor.form, executor.computes_loss, self.scales_loss)
+        key = (self.flax.revision, on_cpu, signature, *(tuple(each.items()) for each in wishes))
         if (functions := self._functions.get(key)) is None:
-            criterion = None if executor.term is None else self.criterion
-            names = self.data_names, self.label_names
-            signature = StepSignature(*names, len(self.output_names), criterion, self.scales_loss)
-            jit = (lambda f: jax.jit(with_fast_max_pool_grad(f))) if on_cpu else jax.jit
-            transform = jit if self.compile else lambda f: f
-            functions = StepFunctions(self.flax, signature, params, aux, wanted, transform)
-            self._functions[key] = functions
+            fast = on_cpu and self.compile
+            transform = (lambda f: jax.jit(with_fast_max_pool_grad(f))) if fast else self._jit
+            self._functions[key] = functions = StepFunctions(
+                self.flax, self.objective, signature, params, aux, wanted, transform
+            )
         return functions
 
     def param_tree(self, arrays: Arrays) -> Any:
@@ -99,8 +122,21 @@ class JaxEngine(NetworkEngine):
         return self.flax.params.named(tree)
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def in_call(self, training: bool | None = None) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if self._calls == 0 and self._has_new_weights:
+                self._give_back()
+
+    @contextmanager
+    def stepping(self, training: bool | None = None) -> Iterator[None]:
         """Torch keeps to one thread: its others would spin after each kernel, on XLA's cores."""
+        if self.replicas and (edited := self.flax.edited()):
+            self.wait()
+            _write(self.replicas, _as_tensors(edited))
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
@@ -108,25 +144,37 @@ class JaxEngine(NetworkEngine):
         finally:
             torch.set_num_threads(threads)
 
+    def show_weights(self) -> None:
+        if self.flax.holds_variables:
+            first = self.replicas[0]
+            view = partial(self._view, device=jax_device(first.context))
+            params, aux = self._copy_out(
+                *([*map(view, a.buffers)] for a in (first.params, first.aux))
+            )
+            self.flax.hold(params, aux)
+            # JAX has to have read the buffers before torch next writes them.
+            for array in [*params.values(), *aux.values()][:1]:
+                _cuda.from_dlpack(array)
+            self._has_new_weights = True
+
     def wait(self) -> None:
         launched, self.launched = self.launched, []
         for take in launched:
             take()
 
-    def own_values(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-        params, aux = (
-            {name: torch.atleast_1d(as_tensor(jnp.asarray(leaf))) for name, leaf in kind.items()}
-            for kind in self.flax.held()
-        )
+    @property
+    def has_values(self) -> bool:
+        return self.flax.holds_variables
+
+    def own_values(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        params, aux = map(_as_tensors, self.flax.held())
         return params, aux
 
-    def publish(self, params: Tensors, aux: Tensors) -> None:
-        self.flax.hold(_as_numpy(params), _as_numpy(aux))
+    def assign(self, values: Tensors) -> None:
+        params, aux = ({n: values.get(n, t) for n, t in own.items()} for own in self.own_values())
+        self._hold(params, aux)
 
-    def edited(self) -> list[str]:
-        return self.flax.edited()
-
-    def frozen(self) -> list[str]:
+    def untrainable(self) -> list[str]:
         specs = self.flax.params.specs.items()
         return [name for name, spec in specs if not jnp.issubdtype(spec.dtype, jnp.floating)]
 
@@ -141,16 +189,69 @@ class JaxEngine(NetworkEngine):
         leaves = self.flax.flattened(given).items()
         return {n: jnp.asarray(a) if isinstance(a, np.ndarray) else a for n, a in leaves}
 
-    def _probe_model(self, data: TensorSpecs) -> ShapeProbe:
-        flax, trace, outputs = self.flax, LayerTrace(), {}
-        if not flax.is_started:
-            flax.start(_structs(data), self.compile)
+    def gathered_loss(
+        self, returned: Any, labels: Mapping[str, Any], plan: ShapePlan, rows: int, training: bool
+    ) -> tuple[LossTerm, Callable[[], None]]:
+        form, outputs = ShardForm(rows, plan.reshapes_labels), list(named_outputs(returned))
+        tensors, skeleton = [output for _, output in outputs], PackedTree.of(returned).skeleton
 
-        def run(params: Arrays, aux: Arrays, key: jax.Array, inputs: Sequence[Any]) -> None:
-            returned, _ = flax.apply(params, aux, key, inputs, training=False, trace=trace)
+        def loss(arrays: Sequence[Any], labels: Arrays) -> tuple[Any, PackedTree]:
+            term = self.objective.term(with_arrays(skeleton.tree, arrays), labels, form)
+            assert term is not None
+            return term.value, PackedTree.of(term)
+
+        if (key := (form, training, *(name for name, _ in outputs))) not in self._losses:
+            with_grads = jax.grad(loss, has_aux=True, allow_int=True)
+            self._losses[key] = self._jit(with_grads if training else loss)
+        grads, term = self._losses[key](*map_arrays(self._view, (tensors, dict(labels))))
+
+        def send_back() -> None:
+            pairs = [(t, grad) for t, grad in zip(tensors, grads, strict=True) if t.requires_grad]
+            backward([t for t, _ in pairs], [_cuda.from_dlpack(grad) for _, grad in pairs])
+
+        return jax.tree.map(_cuda.from_dlpack, term).unpacked(), send_back
+
+    def dry_pass(
+        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, gradient: bool = False
+    ) -> DryPass:
+        def run(varied: Arrays, params: Arrays, aux: Arrays, inputs: Arrays) -> Any:
+            model = BoundModel(self.flax, {**params, **varied}, aux, jax.random.key(0), False)
+            returned, term = self.objective(model, inputs, form, loss)
+            return term.value if term else 0.0, PackedTree.of((returned, term))
+
+        first = self.replicas[0]
+        params, aux = map_arrays(self._view, (dict(first.params), dict(first.aux)))
+        trained = {name: params[name] for name in first.grads} if gradient else {}
+        varied = {name: array for name, array in trained.items() if array.ndim < 2} or trained
+        function = self._jit(jax.grad(run, has_aux=True))
+        found = function(varied, params, aux, map_arrays(self._view, dict(inputs)))
+        grads, results = jax.tree.map(_cuda.from_dlpack, found)
+        vector = torch.cat([g.flatten().double() for g in grads.values()]) if grads else None
+        returned, term = results.unpacked()
+        return DryPass(returned, term, vector, self.flax.draws_in_inference)
+
+    def loss_reads_side_state(self, inputs: Mapping[str, Any], form: ShardForm) -> bool:
+        """An object such as a distribution holds arrays that are not among the outputs."""
+        returned = self.dry_pass(inputs, form, loss=False).returned
+        others = [leaf for _, leaf in leaves_with_paths(returned) if not isinstance(leaf, Tensor)]
+        return any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(others))
+
+    def _start(self, data: Specs) -> None:
+        if not self.flax.is_started:
+            self.flax.start(
+                lambda: self.objective.arguments(_filled(data, jnp.zeros)), self.compile
+            )
+
+    def _probe_model(self, data: Specs) -> ShapeProbe:
+        flax, trace, outputs = self.flax, LayerTrace(), {}
+
+        def run(params: Arrays, aux: Arrays, key: jax.Array) -> None:
+            arguments = self.objective.arguments(_filled(data, jnp.zeros))
+            returned, _ = flax.apply(params, aux, key, arguments, training=False, trace=trace)
             outputs.update({name: out.shape or (1,) for name, out in named_outputs(returned)})
 
-        self._probe(run, data)
+        self._start(data)
+        self._probe(run)
         if not outputs:
             raise TypeError("the model returned no array")
         if self._dtype is not None and not flax.is_lowered:
@@ -163,26 +264,60 @@ class JaxEngine(NetworkEngine):
             )
         return ShapeProbe(outputs, flax.layers(trace))
 
-    def _probe_loss(self, data: TensorSpecs, labels: TensorSpecs) -> LossProbe:
-        shapes = []
+    def _probe_loss(self, inputs: Specs, form: ShardForm) -> LossProbe:
+        shapes: list[Shape] = []
 
-        def run(params: Arrays, aux: Arrays, key: jax.Array, inputs: Sequence[Any]) -> None:
-            assert self.criterion is not None
-            returned, _ = self.flax.apply(params, aux, key, inputs[: len(data)], training=True)
-            value = self.criterion(widened(returned), *inputs[len(data) :])
-            shapes.append(value.shape if isinstance(value, jax.Array) else None)
+        def run(params: Arrays, aux: Arrays, key: jax.Array) -> None:
+            given = _filled(inputs, jnp.zeros)
+            model = BoundModel(self.flax, params, aux, key, training=True)
+            packed = PackedTree.of(self.objective(model, given, form, False)[0])
 
-        self._probe(run, data + labels)
-        return LossProbe(shapes[0])
+            def loss(packed: PackedTree, given: Arrays) -> None:
+                self.objective.term(packed.unpacked(), given, form)
 
-    def _probe(self, function: Callable[..., None], inputs: TensorSpecs) -> None:
-        """Call it with the variables, a key and the inputs: shapes, or without `jit`, zeros."""
-        params, aux = self.flax.held()
+            try:
+                shapes.extend(_shapes_in(jax.make_jaxpr(loss)(packed, given).jaxpr))
+            except jax.errors.JAXTypeError:
+                if self.compile:
+                    raise
+                # It branches on values, so nothing rules out that labels as they come broadcast.
+                loss(packed, given)
+                shapes.extend([(form.rows, form.rows)] * (not form.reshapes_labels))
+
+        self._probe(run)
+        return LossProbe(shapes)
+
+    def _probe(self, function: Callable[..., None]) -> None:
+        """Call it with the variables and a key: their shapes, or without `jit`, their values."""
+        variables = *self.flax.held(), jax.random.key(0)
         if self.compile:
-            jax.eval_shape(function, params, aux, jax.random.key(0), _structs(inputs))
+            jax.eval_shape(function, *variables)
         else:
-            zeros = [jnp.zeros(spec.shape, spec.dtype) for spec in _structs(inputs)]
-            function(*jax.tree.map(jnp.asarray, (params, aux)), jax.random.key(0), zeros)
+            function(*jax.tree.map(jnp.asarray, variables))
+
+    def _view(self, tensor: Tensor, device: Any = None) -> jax.Array:
+        own = tensor.detach().to(narrowed(tensor.dtype)).contiguous()
+        return JaxView(own, device or jax_device(self.replicas[0].context))()
+
+    def _as_variables(self, params: Sequence[Any], aux: Sequence[Any]) -> tuple[Arrays, Arrays]:
+        """Copies of the arrays in these buffers, in the model's own shapes and types."""
+        first: Any = self.replicas[0]
+        own = self.flax.params.as_given(unpack_all(params, first.params.slices))
+        states = self.flax.aux.as_given(unpack(aux[0], first.aux.slices))
+        return jax.tree.map(jnp.copy, (own, states))
+
+    def _give_back(self) -> None:
+        """Leave the model with the mean of the devices' statistics, and on JAX's default device."""
+        with self.stepping():
+            self.wait()
+            params = self.replicas[0].params.on_host()
+            self._hold(params, mean_of([replica.aux.on_host() for replica in self.replicas]))
+        self._has_new_weights = False
+
+    def _hold(self, params: Tensors, aux: Tensors) -> None:
+        flax = self.flax
+        own = flax.params.as_given(_as_numpy(params)), flax.aux.as_given(_as_numpy(aux))
+        flax.hold(*jax.device_put(own))
 
 
 def _adapter(model: Any) -> type[FlaxModel]:
@@ -195,172 +330,35 @@ def _adapter(model: Any) -> type[FlaxModel]:
     return LinenModel
 
 
-def _structs(specs: TensorSpecs) -> list[jax.ShapeDtypeStruct]:
-    return [
-        jax.ShapeDtypeStruct(shape, str(_narrowed(dtype)).removeprefix("torch."))
-        for shape, dtype in specs
-    ]
+def _filled(specs: Specs, fill: Callable[..., Any]) -> dict[str, Any]:
+    def array(shape: Shape, dtype: torch.dtype) -> Any:
+        dtype = torch.float32 if dtype is torch.float64 else narrowed(dtype)
+        return fill(shape, str(dtype).removeprefix("torch."))
+
+    return {n: s.example(array) if isinstance(s, TreeType) else array(*s) for n, s in specs}
+
+
+def _shapes_in(jaxpr: Any) -> Iterator[Shape]:
+    for equation in jaxpr.eqns:
+        yield from (getattr(result.aval, "shape", ()) for result in equation.outvars)
+        for inner in jaxprs_in_params(equation.params):
+            yield from _shapes_in(inner)
+
+
+def _write(replicas: Sequence[Replica], values: Tensors) -> None:
+    for replica in replicas:
+        held = replica.params | replica.aux
+        for name, value in values.items():
+            held[name].copy_(_cuda.to_device(value, replica.device))
+
+
+def _as_tensors(arrays: Arrays) -> dict[str, Tensor]:
+    return {name: torch.atleast_1d(as_tensor(jnp.asarray(leaf))) for name, leaf in arrays.items()}
 
 
 def _as_numpy(tensors: Tensors) -> dict[str, np.ndarray]:
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
+    return {name: tensor.to("cpu", torch.float32).numpy() for name, tensor in tensors.items()}
 
 
 def _is_plain(value: Any) -> bool:
     return jax.tree_util.all_leaves([value]) and not isinstance(value, Mapping)
-
-
-class JaxExecutor(DeviceExecutor):
-    """A pass is only launched here, so that devices work at once. `engine.wait` takes it in."""
-
-    engine: JaxEngine
-
-    def __init__(
-        self, engine: JaxEngine, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str]
-    ) -> None:
-        super().__init__(engine, replica, plan, grad_req)
-        self.term = engine.loss_term(plan, self.inputs)
-        self._device = _jax_device(replica.context)
-        self._seed = torch.zeros(2, dtype=torch.int32, device=replica.device)
-        view = partial(JaxView, device=self._device)
-        self._views = StepInputs(
-            view(replica.params.flat),
-            view(replica.aux.flat),
-            {name: view(tensor) for name, tensor in self.inputs.items()},
-            view(self._seed),
-            view(replica.loss_scale),
-        )
-        self._trained: StepOutputs | None = None
-        self._fetch_functions()
-
-    def forward(self, is_train: bool = False) -> None:
-        if self._revision != self.engine.flax.revision:
-            self._fetch_functions()
-        if is_train or self.engine.flax.draws_in_inference:
-            self._seed.random_()
-        self._trained = None
-
-        def take(result: StepOutputs) -> None:
-            self.results, self._trained = result.outputs, result if is_train else None
-            if self.term is not None:
-                self.term.value = result.loss
-
-        self._launch(self._functions.train if is_train else self._functions.infer, take)
-
-    def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
-        if self.term is None and not out_grads:
-            raise needs_out_grads(self.engine)
-        if self._trained is None:
-            self.engine.wait()
-        if (trained := self._trained) is None:
-            raise CallOrderError("call forward(batch, is_train=True) before backward()")
-
-        def take(result: StepOutputs) -> None:
-            self._store(result.gradients)
-            if trained.aux is not None:
-                self.replica.aux.flat.copy_(trained.aux)
-
-        if self.term is None and self._targets:
-            heads = [JaxView(grad.float().contiguous(), self._device)() for grad in out_grads or ()]
-            self._launch(self._functions.pull_back, take, heads)
-        else:
-            take(trained)
-
-    def free_activations(self) -> None:
-        self._trained = None
-
-    def release(self) -> None:
-        super().release()
-        self.free_activations()
-
-    @property
-    def outputs(self) -> list[Any]:
-        self.engine.wait()
-        return super().outputs
-
-    @property
-    def execution_mode(self) -> ExecutionMode:
-        if self.engine.compile:
-            return ExecutionMode("jit")
-        return ExecutionMode("eager", "the module has compile=False")
-
-    def _fetch_functions(self) -> None:
-        self._functions = functions = self.engine.step_functions(self)
-        self._revision, grads = self.engine.flax.revision, self.replica.grads.flat
-        self._targets = [(req, flat_range(grads, slices)) for req, slices in functions.groups]
-        self._targets += [(self.grad_req[name], self.gradients[name]) for name in functions.inputs]
-
-    def _launch(
-        self,
-        function: Callable[..., StepOutputs],
-        take: Callable[[StepOutputs], None],
-        *others: Any,
-    ) -> None:
-        params, aux, inputs, seed, scale = self._views
-        arrays = {name: view() for name, view in inputs.items()}
-        result = function(StepInputs(params(), aux(), arrays, seed(), scale()), *others)
-        self.engine.launched.append(lambda: take(jax.tree.map(_cuda.from_dlpack, result)))
-
-    def _store(self, gradients: Sequence[torch.Tensor]) -> None:
-        share = 1 if self.term is None else self.term.share
-        for (req, target), gradient in zip(self._targets, gradients, strict=True):
-            if req == "write":
-                torch.mul(gradient, share, out=target)
-            else:
-                target.add_(gradient * share)
-
-    def _zeros(self, shape: Shape, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return super()._zeros(shape, _narrowed(dtype))
-
-
-def _narrowed(dtype: torch.dtype) -> torch.dtype:
-    """The type in which JAX computes on `dtype`."""
-    is_narrowed = dtype is torch.int64 and not jax.config.values["jax_enable_x64"]
-    return torch.int32 if is_narrowed else dtype
-
-
-def reserve(contexts: Sequence[Context]) -> None:
-    """Set JAX up for these, if its backend has yet to start. The user's own settings stand."""
-    count = 1 + max((c.device_id for c in contexts if c.device_type != "gpu"), default=0)
-    if count == 1:
-        return
-    has_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not has_flag and jax.config.values["jax_num_cpu_devices"] < 0:
-        with suppress(RuntimeError):  # It has started, as building an NNX model makes it.
-            jax.config.update("jax_num_cpu_devices", count)
-    if (found := len(jax.local_devices(backend="cpu"))) < count:
-        warnings.warn(
-            f"JAX has {found} CPU device(s), so some of {list(contexts)} share one and take turns; "
-            f"the results are the same. Set JAX_NUM_CPU_DEVICES={count}, or call jax.config.update("
-            f"'jax_num_cpu_devices', {count}) before the first array or NNX model is made.",
-            ModtrainWarning,
-            stacklevel=4,
-        )
-
-
-def _warn_of_preallocation(context: Context) -> None:
-    """Importing modtrain turns that off, which is too late if JAX had started by then."""
-    stats = (context.device_type == "gpu" and _jax_device(context).memory_stats()) or {}
-    is_taken = stats.get("pool_bytes", 0) >= 0.99 * stats.get("bytes_limit", math.inf)
-    if is_taken and os.environ.get(JAX_PREALLOCATES) == "false":
-        warnings.warn(
-            f"JAX has taken {stats['pool_bytes'] / 1e9:.1f} GB of {context} at once, and the "
-            "module's own buffers and DALI's may not fit beside that. Import modtrain before the "
-            f"first JAX array or NNX model is made, or set {JAX_PREALLOCATES}=false.",
-            ModtrainWarning,
-            stacklevel=2,
-        )
-
-
-def _jax_device(context: Context) -> Any:
-    if context.device_type != "gpu":
-        devices = jax.local_devices(backend="cpu")
-        return devices[context.device_id % len(devices)]
-    with suppress(RuntimeError):
-        for device in jax.local_devices(backend="gpu"):
-            if device.local_hardware_id == context.device_id:
-                return device
-    raise DeviceError(
-        f"JAX does not see {context}, only {jax.local_devices()}. Install a CUDA build of JAX, as "
-        "in pip install 'jax[cuda13]', and check CUDA_VISIBLE_DEVICES; or use cpu() contexts."
-    )

@@ -3,16 +3,16 @@
 import dataclasses
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 from flax import core, errors, linen
 
+from ..calling import Arguments
 from .model import MODE_FLAGS, Arrays, FlaxModel, LayerTrace, Leaves, Path, name_in_collections
 
 
@@ -24,11 +24,11 @@ class LinenModel(FlaxModel):
         if variables:
             self._adopt(variables)
 
-    def start(self, data: Sequence[jax.ShapeDtypeStruct], jit: bool) -> None:
+    def start(self, example: Callable[[], Arguments], jit: bool) -> None:
         def init(training: bool, key: jax.Array) -> Any:
             module, flags = self._in_mode(training)
-            zeros = [jnp.zeros(spec.shape, spec.dtype) for spec in data]
-            return module.init({"params": key, "dropout": key}, *zeros, **flags)
+            args, kwargs = example()
+            return module.init({"params": key, "dropout": key}, *args, **kwargs, **flags)
 
         # Some layers run only in training; but a pass in training may count as a step.
         key = jax.random.key(0)
@@ -48,7 +48,7 @@ class LinenModel(FlaxModel):
         params: Arrays,
         aux: Arrays,
         key: jax.Array,
-        data: Sequence[Any],
+        arguments: Arguments,
         training: bool,
         trace: LayerTrace | None = None,
     ) -> tuple[Any, Arrays]:
@@ -61,7 +61,12 @@ class LinenModel(FlaxModel):
             try:
                 with self._intercepted(trace):
                     outputs, moved = module.apply(
-                        variables, *data, **flags, rngs=rngs, mutable=list(states)
+                        variables,
+                        *arguments[0],
+                        **arguments[1],
+                        **flags,
+                        rngs=rngs,
+                        mutable=list(states),
                     )
                 return outputs, self.aux.named(moved)
             except errors.InvalidRngError as error:

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,8 @@ from jax.tree_util import GetAttrKey
 from ...errors import UnsupportedError
 from ...symbol.outline import Shape
 from ...symbol.summary import Layer, Role, Weight
-from ..network import named_outputs
+from ..calling import Arguments
+from ..outputs import named_outputs
 
 Path = tuple[str, ...]
 Arrays = Mapping[str, Any]
@@ -42,15 +43,19 @@ class Leaves:
         """The leaves of a tree like the first."""
         return {self._name(path): leaf for path, leaf in leaves_by_path(tree)}
 
-    def tree(self, arrays: Arrays, dtype: Any = None) -> Any:
-        """The tree of `arrays`, each in its leaf's shape, and in `dtype` or else its leaf's."""
-        leaves = []
+    def as_given(self, arrays: Arrays, dtype: Any = None) -> dict[str, Any]:
+        """`arrays`, each in its leaf's shape, and in `dtype` or else its leaf's."""
+        leaves = {}
         for name, spec in self.specs.items():
             array, wanted = arrays[name].reshape(spec.shape), dtype or spec.dtype
             if not jnp.issubdtype(wanted, jnp.floating):
                 array = array.round()  # A count may have been averaged over the devices.
-            leaves.append(array.astype(wanted))
-        return jax.tree.unflatten(self._structure, leaves)
+            leaves[name] = array.astype(wanted)
+        return leaves
+
+    def tree(self, arrays: Arrays, dtype: Any = None) -> Any:
+        """The tree of `as_given`."""
+        return jax.tree.unflatten(self._structure, self.as_given(arrays, dtype).values())
 
 
 def leaves_by_path(tree: Any) -> Iterator[tuple[Path, Any]]:
@@ -115,6 +120,8 @@ class FlaxModel(ABC):
     aux: Leaves
     is_started = False
     """Whether it has its variables."""
+    holds_variables = False
+    """Whether the module has them in itself, where a script reads and writes them."""
     draws_in_inference = False
     """Known once it has been applied, as is `is_lowered`."""
     is_lowered = False
@@ -128,8 +135,8 @@ class FlaxModel(ABC):
         self.module, self.dtype = module, dtype
         self._arguments = inspect.signature(type(module).__call__).parameters
 
-    def start(self, data: Sequence[jax.ShapeDtypeStruct], jit: bool) -> None:  # noqa: B027
-        """Make the variables, for inputs like these."""
+    def start(self, example: Callable[[], Arguments], jit: bool) -> None:  # noqa: B027
+        """Make the variables, for inputs like those that `example` makes."""
 
     @abstractmethod
     def apply(
@@ -137,7 +144,7 @@ class FlaxModel(ABC):
         params: Arrays,
         aux: Arrays,
         key: jax.Array,
-        data: Sequence[Any],
+        arguments: Arguments,
         training: bool,
         trace: LayerTrace | None = None,
     ) -> tuple[Any, Arrays]:
@@ -148,11 +155,17 @@ class FlaxModel(ABC):
         """The parameters and auxiliary states that the module came with, or holds now."""
 
     def hold(self, params: Arrays, aux: Arrays) -> None:  # noqa: B027
-        """Give a module that keeps its own variables these NumPy arrays."""
+        """Give these to a module that `holds_variables`. They are `as_given`."""
 
-    def edited(self) -> list[str]:
-        """What the user has changed since `hold`."""
-        return []
+    def note_held(self) -> None:  # noqa: B027
+        """Take its variables as they are now for known."""
+
+    def edited(self) -> Arrays:
+        """The variables that a script has changed since they were known. It suits every step."""
+        return {}
+
+    def warn_of_eval_layers(self, fixed: Collection[str]) -> None:  # noqa: B027
+        """Say if a layer that is trained will keep its statistics."""
 
     @abstractmethod
     def variables(self, params: Arrays, aux: Arrays) -> Any:
@@ -161,10 +174,14 @@ class FlaxModel(ABC):
     def flattened(self, given: Mapping[Any, Any]) -> dict[str, Any]:
         """The arrays of such a tree, or of one of its collections, by name."""
         known = self.params.paths.keys() | self.aux.paths.keys()
-        return {
-            name if (name := ".".join(path)) in known else name_in_collections(path): leaf
-            for path, leaf in leaves_by_path(dict(given))
-        }
+
+        def name_of(path: Path) -> str:
+            # Without a target, Orbax restores the box around an array as a dict.
+            paths = [path, path[:-1]] if path[1:] and path[-1] == "value" else [path]
+            names = [name for p in paths for name in (".".join(p), name_in_collections(p))]
+            return next((name for name in names if name in known), names[-1])
+
+        return {name_of(path): leaf for path, leaf in leaves_by_path(dict(given))}
 
     def optax_tree(self, params: Arrays) -> Any:
         """The parameters as a hand-written loop shows them to Optax, in float32."""

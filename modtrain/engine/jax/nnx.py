@@ -1,6 +1,7 @@
 """An NNX module, which holds its own variables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ...errors import ParameterError
+from ...errors import ModtrainWarning, ParameterError
+from ..calling import Arguments
 from .model import MODE_FLAGS, Arrays, FlaxModel, LayerTrace, Leaves
 
 _NOT_STATES = (nnx.Param, nnx.RngState, nnx.Intermediate)
@@ -24,45 +26,38 @@ def _split(module: nnx.Module) -> Any:
 
 
 class NNXModel(FlaxModel):
-    is_started = True
+    is_started = holds_variables = True
 
     def __init__(self, module: nnx.Module, dtype: Any) -> None:
         super().__init__(module, dtype)
         self._graph, params, aux, self._keys, self._rest = _split(module)
         self.params, self.aux = Leaves(params), Leaves(aux)
-        self._published: dict[str, Any] = {}
-        # Layers that the user has put in eval mode within a training model stay so.
-        flags = [(p, name, value) for p, m in nnx.iter_modules(module) for name, value in _flags(m)]
-        is_training = any(value is MODE_FLAGS[name] for _, name, value in flags)
-        self._eval_flags = {
-            (path, name)
-            for path, name, value in flags
-            if is_training and path and value is (not MODE_FLAGS[name])
-        }
+        self._eval_flags: set[tuple[Any, str]] = set()
+        self._find_members()
 
     def apply(
         self,
         params: Arrays,
         aux: Arrays,
         key: jax.Array,
-        data: Sequence[Any],
+        arguments: Arguments,
         training: bool,
         trace: LayerTrace | None = None,
     ) -> tuple[Any, Arrays]:
         states = self.params.tree(params), self.aux.tree(aux), _renewed(self._keys, key), self._rest
         module = nnx.merge(self._graph, *states, copy=True)
         self._configure(module, training)
-        arguments = self._mode_arguments(training)
+        flags = self._mode_arguments(training)
         if "rngs" in self._arguments:
-            arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
+            flags["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
         counts = jax.tree.leaves(nnx.state(module, nnx.RngCount))
         with _traced(module, trace):
-            outputs = module(*data, **arguments)
+            outputs = module(*arguments[0], **arguments[1], **flags)
         moved, now = nnx.state(module, _is_state, nnx.RngCount, ...)[:2]
         if not training:
             pairs = zip(counts, jax.tree.leaves(now), strict=False)
             self.draws_in_inference |= any(before is not after for before, after in pairs)
-            self.draws_in_inference |= "rngs" in arguments
+            self.draws_in_inference |= "rngs" in flags
         return outputs, self.aux.named(moved)
 
     def held(self) -> tuple[Arrays, Arrays]:
@@ -70,10 +65,34 @@ class NNXModel(FlaxModel):
         return self.params.named(params), self.aux.named(aux)
 
     def hold(self, params: Arrays, aux: Arrays) -> None:
-        nnx.update(self.module, self.variables(params, aux))
-        self._published = {name: leaf for kind in self.held() for name, leaf in kind.items()}
+        arrays = {**params, **aux}
+        if arrays.keys() <= self._variables.keys():
+            for name, array in arrays.items():
+                self._variables[name].set_raw_value(array)
+        else:  # A variable holds a tree.
+            nnx.update(self.module, nnx.merge_state(self.params.tree(params), self.aux.tree(aux)))
+        self._known, self._seen = arrays, self._members()
 
-    def edited(self) -> list[str]:
+    def note_held(self) -> None:
+        self.edited()
+
+    def warn_of_eval_layers(self, fixed: Collection[str]) -> None:
+        for path in sorted(
+            path for path, name in self._eval_flags if name == "use_running_average"
+        ):
+            layer = ".".join(map(str, path))
+            if any(n.startswith(f"{layer}.") and n not in fixed for n in self.params.paths):
+                warnings.warn(
+                    f"'{layer}' has trainable weights, but stays in eval mode, since other layers "
+                    "of the model are in training mode. If that is not meant, call model.train().",
+                    ModtrainWarning,
+                    stacklevel=2,
+                )
+                return
+
+    def edited(self) -> Arrays:
+        if list(map(id, self._members())) == list(map(id, self._seen)):
+            return {}
         graph, params, aux, keys, rest = _split(self.module)
         held = self.params.named(params) | self.aux.named(aux)
         shapes = {name: jnp.shape(leaf) for name, leaf in held.items()}
@@ -87,7 +106,9 @@ class NNXModel(FlaxModel):
             # An attribute, such as a dropout rate, is part of the compiled step.
             self._graph, self._keys, self._rest = graph, keys, rest
             self.revision += 1
-        return [name for name, leaf in self._published.items() if held[name] is not leaf]
+        known = self._known
+        self._find_members()
+        return {name: leaf for name, leaf in held.items() if known[name] is not leaf}
 
     def variables(self, params: Arrays, aux: Arrays) -> Any:
         return jax.device_put(nnx.merge_state(self.params.tree(params), self.aux.tree(aux)))
@@ -103,6 +124,29 @@ class NNXModel(FlaxModel):
         # As `nnx.Optimizer` gives it.
         boxed = super().optax_tree(params)
         return jax.tree.map(lambda box: box.get_raw_value(), boxed, is_leaf=is_box)
+
+    def _find_members(self) -> None:
+        nodes = list(nnx.iter_graph(self.module))
+        self._layers = [node for _, node in nodes if isinstance(node, nnx.Module)]
+        self._variables = {
+            ".".join(map(str, path)): node
+            for path, node in nodes
+            if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
+        }
+        params, aux = self.held()
+        self._known, self._seen = {**params, **aux}, self._members()
+        # Layers that the user has put in eval mode within a training model stay so.
+        layers = nnx.iter_modules(self.module)
+        flags = [(path, name, value) for path, layer in layers for name, value in _flags(layer)]
+        if any(value is MODE_FLAGS[name] for _, name, value in flags):
+            self._eval_flags = {
+                (p, n) for p, n, value in flags if p and value is (not MODE_FLAGS[n])
+            }
+
+    def _members(self) -> list[Any]:
+        """The layers' attributes and the variables' arrays. An edit replaces one of them."""
+        attributes = [value for layer in self._layers for value in vars(layer).values()]
+        return attributes + [variable.get_raw_value() for variable in self._variables.values()]
 
     def _configure(self, module: nnx.Module, training: bool) -> None:
         for path, layer in nnx.iter_modules(module):

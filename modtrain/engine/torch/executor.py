@@ -21,7 +21,7 @@ from .cpu_graph.kernels.fusion import share_of_kernels, with_kernels
 from .cpu_graph.runner import CpuGraphRunner
 from .runners.base import Ineligible, Runner
 from .runners.cuda_graph import CudaGraphRunner, graph_bytes
-from .runners.eager import EagerRunner
+from .runners.eager import CapturableRunner, EagerRunner
 from .runners.policy import BUCKET_ACTIVATIONS, Policy, Speedups, is_worth_replaying
 from .tuning import Tuning
 
@@ -34,7 +34,7 @@ class Phase:
 
     policy: Policy
     runner: Runner
-    uncaptured: EagerRunner
+    uncaptured: CapturableRunner
     compiled: Callable[..., Any] | None = None
     obstacles: list[str] = field(default_factory=list)
     """Why `runner` lacks some of the speed-ups that the policy chose."""
@@ -89,17 +89,20 @@ class TorchExecutor(DeviceExecutor):
             if runner is not self._latest:
                 self._switch_to(runner)
                 self._was_training = is_train
-            self.results = runner.forward()
+            self._take(runner.forward(), is_train)
         self._has_activations = is_train
 
-    def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
+    def check_backward(self, has_out_grads: bool) -> None:
         program = self.programs[True]
-        if not out_grads and any(program.needs_out_grad):
+        if not has_out_grads and any(program.needs_out_grad):
             raise needs_out_grads(self.engine)
         if not self._has_activations and program.is_random:
             raise CallOrderError(
                 "this model may draw random numbers, so each backward() needs its own forward()"
             )
+
+    def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
+        self.check_backward(bool(out_grads))
         with _cuda.running(self.replica.device, autotune=self._is_usual):
             if not self._has_activations:
                 # A backward pass frees the activations as it goes, so a second recomputes them.
@@ -166,11 +169,18 @@ class TorchExecutor(DeviceExecutor):
             self._latest.release()
         self._latest, self._has_activations = runner, False
 
-    def _eager(self, training: bool, function: Callable[..., Any]) -> EagerRunner:
-        return EagerRunner(self.programs[training], function, *self._runner_arguments(training))
+    def _take(self, arrays: Sequence[torch.Tensor], training: bool) -> None:
+        """What a runner's `forward` gave."""
+        self.results = arrays
 
-    def _runner_arguments(self, training: bool) -> tuple[Any, ...]:
-        return (
+    def _capturable(self, training: bool, function: Callable[..., Any]) -> CapturableRunner:
+        """A new runner for a graph to be made of."""
+        return self._eager(training, function)
+
+    def _eager(self, training: bool, function: Callable[..., Any]) -> CapturableRunner:
+        return EagerRunner(
+            self.programs[training],
+            function,
             {**self.arguments, **self.replica.aux},
             self.gradients if training else {},
             self.grad_req,
@@ -198,7 +208,7 @@ class TorchExecutor(DeviceExecutor):
         if budget and not budget.may_capture(self, training, BUCKET_ACTIVATIONS):
             raise Ineligible("the graphs of other buckets have used up the memory budget")
         self._check_capturable()
-        graph = self._trace(eager := self._eager(training, self.programs[training].function))
+        graph = self._trace(eager := self._capturable(training, self.programs[training].function))
         if speedups.with_kernels:
             graph = attempt("its own CPU kernels", partial(with_kernels, graph)) or graph
         if not is_worth_replaying(self.plan.activations, share_of_kernels(graph)):
@@ -209,24 +219,25 @@ class TorchExecutor(DeviceExecutor):
         self._check_capturable()
         function = self.programs[training].function
         # New runners, whose leaves autograd has not yet seen on another stream.
-        captured = self._eager(training, self.phases[training].compiled or function)
-        with (plain := self._eager(training, function)).dry_run():
+        captured = self._capturable(training, self.phases[training].compiled or function)
+        with (plain := self._capturable(training, function)).dry_run():
             size = graph_bytes("a step", plain.run_once, plain.device)
         return CudaGraphRunner(captured, size, self._tuning.attempt)
 
     def _compile(self, training: bool) -> None:
         engine, tuning, device = self.engine, self._tuning, self.replica.device
-        gpus = len({each for each in engine.devices if each.type == "cuda"}) if self._on_gpu else 0
+        devices = {replica.device for replica in engine.replicas if replica.device.type == "cuda"}
+        gpus = len(devices) if self._on_gpu else 0
         tuning.check_compilable(gpus)
         if engine.bucket_budget and not engine.bucket_budget.may_compile(engine.bucket):
             raise Ineligible("only the first few buckets are compiled")
-        shapes = tuple(self.plan.inputs.values()), tuple(self.grad_req)
-        with tuning.compiling(training, self.term is not None, shapes, device, gpus) as function:
+        shapes = tuple(self.plan.inputs.items()), tuple(self.grad_req)
+        with tuning.compiling(training, shapes, device, gpus) as function:
             (runner := self._eager(training, function)).warm_up()
         self.phases[training].uncaptured, self.phases[training].compiled = runner, function
 
     def _check_capturable(self) -> None:
         """Raise `Ineligible` if the model's Python may do otherwise in another step."""
 
-    def _trace(self, eager: EagerRunner) -> CpuGraph:
+    def _trace(self, eager: CapturableRunner) -> CpuGraph:
         return trace(eager)

@@ -35,9 +35,7 @@ class TorchEngine(SymbolEngine):
         super().join_buckets(first, bucket)
         self.tuning.failures = first.tuning.failures
 
-    def compile_function(
-        self, training: bool, with_loss: bool, backend: Backend | str
-    ) -> Callable[..., Any]:
+    def compile_function(self, training: bool, backend: Backend | str) -> Callable[..., Any]:
         # Lowered anew, as torch.compile allows one code object only a few specialisations.
         function = lower(self.symbol, training=training).function
         return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)

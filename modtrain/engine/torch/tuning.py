@@ -17,11 +17,11 @@ from ...errors import ModtrainWarning
 from .runners.base import Ineligible
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
-Compiler = Callable[[bool, bool, Backend | str], Callable[..., Any]]
+Compiler = Callable[[bool, Backend | str], Callable[..., Any]]
 
 
 class Tuning:
-    """`compile_function(training, with_loss, backend)` compiles the model's function anew."""
+    """`compile_function(training, backend)` compiles the model's function anew."""
 
     def __init__(self, compile: bool | str, precision: str, compile_function: Compiler) -> None:
         self.compile = compile
@@ -59,15 +59,15 @@ class Tuning:
 
     @contextmanager
     def compiling(
-        self, training: bool, with_loss: bool, shapes: Hashable, device: torch.device, gpus: int
+        self, training: bool, shapes: Hashable, device: torch.device, gpus: int
     ) -> Iterator[Callable[..., Any]]:
         """The compiled function for these `shapes` on `device`. Call it first within `with`."""
         if gpus > 1 and can_serve_any_gpu():
-            backend = self._backends(training, with_loss, shapes, _cuda.describe(device).name)
+            backend = self._backends(training, shapes, _cuda.describe(device).name)
             with backend.sharing():
-                yield self.compiled((device, shapes), training, with_loss, backend)
+                yield self.compiled((device, shapes), training, backend)
         else:
-            yield self.compiled((device, shapes), training, with_loss, "inductor")
+            yield self.compiled((device, shapes), training, "inductor")
 
 
 def can_serve_any_gpu() -> bool:

@@ -192,7 +192,8 @@ def test_a_later_fit_sees_what_was_done_to_an_nnx_model():
 def test_an_nnx_layer_that_was_put_in_eval_mode_stays_there():
     model = nnx_model(batch_norm=True)
     model.norm.eval()
-    fit(model, BATCHES[:1])
+    with pytest.warns(mx.errors.ModtrainWarning, match="'norm' has trainable weights"):
+        fit(model, BATCHES[:1])
     assert not values(model)["norm.mean"].any()
 
 

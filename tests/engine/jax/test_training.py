@@ -63,7 +63,7 @@ def test_twenty_steps_give_a_hand_written_loops_weights(make, batch_norm, split)
 def test_each_context_is_a_jax_device_that_reads_the_replicas_own_memory():
     module = fit(linen_model(), BATCHES[:1], devices=2)
     for device, executor in zip(jax.devices(), module._exec_group.execs, strict=False):
-        view = executor._views.params()
+        view = executor._views.params[0]()
         assert view.device == device
         assert view.unsafe_buffer_pointer() == executor.replica.params.flat.data_ptr()
 

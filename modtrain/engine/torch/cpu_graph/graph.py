@@ -19,7 +19,7 @@ from ...._torch_private import observing_ops, schema
 from ....symbol.outline import Shape
 from ...shape_plan import channels_last
 from ..runners.base import DependsOnValues, as_tuple, check_values, leaves
-from ..runners.eager import EagerRunner
+from ..runners.eager import CapturableRunner
 
 
 @dataclass(eq=False)
@@ -143,7 +143,7 @@ def blocks(tree: Any) -> frozenset[MemoryBlock]:
     return frozenset(view.block for view in views(tree))
 
 
-def trace(eager: EagerRunner, *, strict: bool = False) -> CpuGraph:
+def trace(eager: CapturableRunner, *, strict: bool = False) -> CpuGraph:
     """Run `eager` once, and commit nothing.
 
     If `strict`, what only a user's own model may do is refused too.

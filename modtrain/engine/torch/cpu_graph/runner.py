@@ -16,8 +16,7 @@ from typing import Any
 import torch
 
 from ...._torch_private import schema, unwrapped
-from ..runners.base import Tensors
-from ..runners.eager import EagerRunner
+from ..runners.eager import CapturableRunner, Gradients, load_out_grads
 from .graph import CpuGraph, Kernel, MemoryBlock, OpCall, View, blocks, mapped, views
 
 Named = tuple[str, Callable[[], Any]]
@@ -47,7 +46,8 @@ _WORTH_RELEASING = 64 << 20
 class CpuGraphRunner:
     """Does what `eager` did when it was traced into `graph`."""
 
-    def __init__(self, eager: EagerRunner, graph: CpuGraph) -> None:
+    def __init__(self, eager: CapturableRunner, graph: CpuGraph) -> None:
+        _trim_heap()
         self._arena = Arena(graph, eager.written)
         self._is_resident = False
         self.has_kernels = any(isinstance(c.op, Kernel) for c in graph.forward + graph.backward)
@@ -63,9 +63,8 @@ class CpuGraphRunner:
             call()
         return self._outputs
 
-    def backward(self, out_grads: Tensors) -> None:
-        for buffer, grad in zip(self._out_grads, out_grads, strict=False):
-            buffer.copy_(grad)
+    def backward(self, out_grads: Gradients) -> None:
+        load_out_grads(self._out_grads, out_grads)
         for _, call in self.backward_calls:
             call()
 
@@ -137,8 +136,6 @@ class Arena:
         self.size = max((start + block.size for block, start in starts.items()), default=0)
         self._memory = mmap.mmap(-1, self.size or 1, access=mmap.ACCESS_COPY)
         self._advise("MADV_HUGEPAGE")
-        if self.size >= _WORTH_RELEASING:
-            _trim_heap()
         for block, start in starts.items():
             # A storage that ends with the block, so that torch refuses to write past it.
             own = torch.frombuffer(self._memory, dtype=torch.uint8, count=block.size, offset=start)

@@ -1,396 +1,301 @@
-"""The engine of a `torch.nn.Module`, its executor and runner, and the named losses."""
+"""The engine of a `torch.nn.Module`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .... import _cuda
-from ...._torch_private import uncompiled
-from ....context import Context, torch_device
-from ....symbol.labels import ClassLabel
-from ....symbol.lowering import Program
+from .... import _cuda, random
+from ...._torch_private import autograd_grad, backward, uncompiled
+from ...._trees import map_arrays
+from ....batch.tree import TreeType
+from ....context import Context
 from ....symbol.outline import Shape
-from ...base import DeviceExecutor
-from ...losses import LossSpec, class_axis
-from ...network import LossProbe, NetworkEngine, ShapeProbe, TensorSpecs, named_outputs
+from ...base import Broadcast, DeviceExecutor, Engine
+from ...calling import Signature
+from ...losses import LossSpec, LossTerm
+from ...network import DryPass, LossProbe, NetworkEngine, ShapeProbe, Specs
+from ...objective import Objective, ShardForm
+from ...outputs import named_outputs
 from ...replica import Replica
 from ...shape_plan import ShapePlan
-from ..cpu_graph.graph import CpuGraph, trace
-from ..executor import TorchExecutor
-from ..runners.base import DependsOnValues, Ineligible, Tensors
-from ..runners.eager import EagerRunner, Gradients
-from ..runners.policy import Speedups
+from ..runners.eager import autocast
 from ..tuning import Backend, Tuning
-from .functional_call import FunctionalCall, LayerModes, lone_values_normalised
-from .guards import ModuleGuards, make_guards
-from .shape_probe import IndexFinder, check_reach, listing_layers, without_side_effects
-from .state import ModuleState
+from .dry_run import undone
+from .executor import ModelExecutor
+from .live import LiveModel
+from .losses import WeightFinder, built_in_loss, is_pytorchs_own
+from .runners import guarded
+from .shape_probe import LossWatcher, SideStateFinder, listing_layers
+from .state import tensors_of
 
 T = TypeVar("T")
 
 
 class TorchNetworkEngine(NetworkEngine):
     name = "torch"
-    usual_class_axis = 1
 
     def __init__(
-        self,
-        model: nn.Module,
-        loss: LossSpec | None,
-        contexts: Sequence[Context],
-        compile: bool | str,
-        precision: str,
+        self, model: nn.Module, loss: LossSpec | None, compile: bool | str, precision: str
     ) -> None:
         if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             raise TypeError(
                 f"a Module spreads the work itself: pass the {type(model).__name__}'s .module, "
                 "with context=[...] for devices and kvstore='dist_sync' for processes"
             )
-        super().__init__(uncompiled(model), loss)
+        model = uncompiled(model)
+        objective = Objective(_signature(model), loss, built_in_loss, 1, WeightFinder)
+        super().__init__(model, objective)
+        self.live_model = LiveModel(model, objective)
         self.channels_last = any(
             isinstance(layer, (nn.Conv2d, nn.ConvTranspose2d)) for layer in model.modules()
         )
         self.tuning = Tuning(compile, precision, self.compile_function)
         self.scales_loss = precision == "float16"
-        self.criterion = _loss_function(loss) if loss else None
-        self.modes = LayerModes(self.model)
-        self.revision = 0
-        """Counts the user's changes to the constants, of which a replay would hold old copies."""
-        self._state: ModuleState | None = None
-        self._constants: dict[torch.device, dict[str, Tensor]] = {}
-        self._is_bound, self._contexts = False, contexts
 
-    @property
-    def state(self) -> ModuleState:
-        assert self._state is not None
-        return self._state
+    def device(self, context: Context) -> torch.device:
+        device = super().device(context)
+        self.live_model.settle_on(device)
+        return device
+
+    def make_replicas(
+        self,
+        contexts: Sequence[Context],
+        plan: ShapePlan,
+        params: Sequence[str],
+        fixed: Collection[str],
+    ) -> list[Replica]:
+        self.live_model.make_replicas(contexts, list(map(self.device, contexts)))
+        self.optional_states = self.live_model.state.tables()
+        return list(self.live_model.replicas)
+
+    def share_with(self, other: Engine) -> None:
+        if other is not self:
+            if not isinstance(other, TorchNetworkEngine):
+                raise TypeError("a PyTorch model can share parameters only with another")
+            self.live_model.share(other.live_model)
 
     def bind(
-        self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
+        self, replica: Any, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
     ) -> DeviceExecutor:
-        self._is_bound = True
-        return NetworkExecutor(self, self.tuning, replica, plan, grad_req, usual)
+        executor = ModelExecutor(self, replica, plan, grad_req, usual)
+        replica.grad_req = executor.grad_req or replica.grad_req
+        return executor
+
+    def in_call(self, training: bool | None = None) -> AbstractContextManager[None]:
+        return self.live_model.in_call(training)
+
+    def stepping(self, training: bool | None = None) -> AbstractContextManager[None]:
+        return self.live_model.stepping(training)
+
+    def forwarding(
+        self, broadcast: Broadcast, grad_req: Mapping[str, str] | None
+    ) -> AbstractContextManager[None]:
+        return self.live_model.forwarding(broadcast, grad_req)
+
+    def send_weights(self, broadcast: Broadcast) -> None:
+        """The other devices get them before the next forward pass."""
+
+    def follow_with(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self.live_model.placement.optimizers = optimizers
+        self.live_model.placement.move_optimizer_states()
+
+    def own_parameters(self) -> Mapping[str, Tensor]:
+        return self.live_model.state.parameters
+
+    def note_loaded_states(self) -> None:
+        self.live_model.keep_differences()
+
+    @property
+    def has_values(self) -> bool:
+        return not any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()]))
 
     def own_values(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        params, aux = (
-            {name: torch.atleast_1d(refs[0].tensor.detach()) for name, refs in kind.items()}
-            for kind in (self.state.params, self.state.aux)
-        )
+        state = self.live_model.state
+        with self.stepping():
+            params, aux = (
+                {name: torch.atleast_1d(tensor.data) for name, tensor in tensors_of(kind).items()}
+                for kind in (state.params, state.aux)
+            )
+        self.optional_states = self.optional_states if self.replicas else state.tables()
         return params, aux
 
-    def publish(self, params: Mapping[str, Tensor], aux: Mapping[str, Tensor]) -> None:
-        self.edited()  # Or a constant that has changed would be stamped as known, unseen.
-        for own, values in zip(self.own_values(), (params, aux), strict=True):
-            for name, tensor in own.items():
-                # Uncounted, so that another Module of this model takes equal values for no edit.
-                tensor.data.copy_(values[name])
-        self.state.stamp()
-
-    def is_written(self) -> bool:
-        return self.state.is_written()
-
-    def edited(self) -> list[str]:
-        self.state.check()
-        self.modes.find_layers()
-        edited = self.state.edited()
-        if constants := [name for name in edited if name in self.state.constants]:
-            self.revision += 1
-            for device, held in self._constants.items():
-                held |= {name: self._constant(name, device) for name in constants}
-        return edited
+    def assign(self, values: Mapping[str, Tensor]) -> None:
+        for own in self.own_values():
+            for name in own.keys() & values.keys():
+                own[name].copy_(values[name])
 
     def frozen(self) -> list[str]:
-        params = self.state.params.items()
-        return [name for name, refs in params if not refs[0].tensor.requires_grad]
+        return [name for name, param in self.own_parameters().items() if not param.requires_grad]
 
-    def constants(self, device: torch.device) -> dict[str, Tensor]:
-        if device not in self._constants:
-            names = self.state.constants
-            self._constants[device] = {name: self._constant(name, device) for name in names}
-        return self._constants[device]
+    def flattened(self, given: Mapping[Any, Any]) -> Mapping[str, Any]:
+        """A file may have a tied parameter under any of its names."""
+        aliases = self.live_model.state.aliases()
+        return {aliases.get(name, name): value for name, value in given.items()} | {
+            name: value for name, value in given.items() if aliases.get(name) == name
+        }
 
-    def function(self, with_loss: bool) -> Callable[..., Any]:
-        """From the data and the labels to the flat outputs, and after them any loss."""
-        model, criterion, inputs = self.model, self.criterion, len(self.data_names)
-        names = tuple(self.output_names)
+    @property
+    def loss_decomposes(self) -> bool:
+        return super().loss_decomposes or is_pytorchs_own(self.loss and self.loss.function)
 
-        def run(*tensors: Tensor) -> list[Tensor]:
-            returned = model(*tensors[:inputs])
-            if isinstance(returned, Tensor):
-                outputs = [returned]
-            else:
-                # A model may put out more in training, such as an auxiliary head's scores.
-                found = dict(named_outputs(returned))
-                keys = names if all(name in found for name in names) else list(found)[: len(names)]
-                outputs = [found[key] for key in keys]
-            outputs = [output if output.ndim else output[None] for output in outputs]
-            if with_loss and criterion is not None:
-                outputs.append(criterion(returned, *tensors[inputs:]).reshape(()))
-            return outputs
+    def compile_function(self, training: bool, backend: Backend | str) -> Callable[..., Any]:
+        objective = self.objective
 
-        return run
+        def run(*arguments: Any) -> Any:
+            return objective(*arguments)
 
-    def compile_function(
-        self, training: bool, with_loss: bool, backend: Backend | str
-    ) -> Callable[..., Any]:
-        run: Any = self.function(with_loss)
         # A code object of its own, as torch.compile allows each only a few specialisations.
         own = FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__)
         return torch.compile(own, backend=backend, dynamic=False)
 
-    def _constant(self, name: str, device: torch.device) -> Tensor:
-        """A copy, which follows the weights to float32 if it has their type."""
-        own = self.state.constants[name][0].tensor.detach()
-        kinds = {refs[0].tensor.dtype for refs in self.state.params.values()}
-        return own.to(device, torch.float32 if own.dtype in kinds else own.dtype, copy=True)
+    def gathered_loss(
+        self, returned: Any, labels: Mapping[str, Any], plan: ShapePlan, rows: int, training: bool
+    ) -> tuple[LossTerm, Callable[[], None]]:
+        first, live = self.replicas[0], self.live_model
+        with (
+            _cuda.current(first.device),
+            torch.set_grad_enabled(training),
+            autocast(first.device, self.tuning.dtype),
+            first.in_model(live.state),  # type: ignore[attr-defined]
+        ):
+            form = ShardForm(rows, plan.reshapes_labels)
+            term = self.objective.term(returned, guarded(labels, plan), form)
+        assert term is not None
 
-    def _probe_model(self, data: TensorSpecs) -> ShapeProbe:
-        if self._state is None:
-            if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):
-                with torch.no_grad(), self.modes.switched(False):
-                    self.model(*(torch.zeros(s, dtype=t, device=self._home()) for s, t in data))
-            self._state = ModuleState(self.model, self.loss and self.loss.function)
-            self._state.warn_of_limits()
+        def send_back(value: Tensor = term.value) -> None:
+            seed = first.loss_scale if self.scales_loss else torch.ones_like(value)
+            if value.requires_grad:
+                backward([value], [seed.to(value.dtype)])
 
-        def run(inputs: list[Tensor]) -> ShapeProbe:
-            with listing_layers(self.model, self.state) as layers:
-                outputs = dict(named_outputs(self.model(*inputs)))
+        return map_arrays(lambda array: torch.as_tensor(array).detach(), term), send_back
+
+    def dry_pass(
+        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, gradient: bool = False
+    ) -> DryPass:
+        def run() -> DryPass:
+            drawn = random.get_state()
+            returned, term = self.objective(self.model, inputs, form, loss)
+            vector = self._some_gradients(term.value) if term and gradient else None
+            returned, term = map_arrays(lambda a: torch.as_tensor(a).detach(), (returned, term))
+            return DryPass(returned, term, vector, random.get_state() != drawn)
+
+        # A detector gives its loss only in training.
+        with suppress(Exception), self._dry(False), torch.set_grad_enabled(gradient):
+            if (found := run()).term is not None or not loss:
+                return found
+        modes = self.live_model.modes
+        with self._dry(None), modes.without_batch_effects(), torch.set_grad_enabled(gradient):
+            return run()
+
+    def loss_reads_side_state(self, inputs: Mapping[str, Any], form: ShardForm) -> bool:
+        finder = SideStateFinder()
+        with suppress(Exception), self._dry(True), finder.watching():
+            returned, _ = self.objective(self.model, inputs, form, False)
+            finder.start_loss(returned)
+            self.objective.term(returned, inputs, form)
+        return finder.has_found
+
+    def _some_gradients(self, loss: Tensor) -> Tensor | None:
+        """Those of the biases and the norms' weights, which are small and found in every head."""
+        trained = [param for param in self.own_parameters().values() if param.requires_grad]
+        leaves = [param for param in trained if param.ndim < 2] or trained
+        if not (leaves and loss.requires_grad):
+            return None
+        grads = autograd_grad((loss,), (torch.ones_like(loss),), tuple(leaves))
+        pairs = zip(leaves, grads, strict=True)
+        dense = [torch.zeros_like(leaf) if g is None else g.to_dense() for leaf, g in pairs]
+        return torch.cat([grad.flatten().double() for grad in dense])
+
+    def _float_types(self) -> list[torch.dtype]:
+        own = self.live_model.dtype
+        return [own, torch.float32] if own is torch.float64 else [torch.float32, own]
+
+    def _start(self, data: Specs) -> None:
+        if not self.has_values:
+            inputs = map_arrays(Tensor.contiguous, self._filled(data, 0))
+            with self.stepping(False), torch.no_grad():
+                args, kwargs = self.objective.arguments(inputs)
+                self.model(*args, **kwargs)
+            self.live_model.rescan()
+
+    def _probe_model(self, data: Specs) -> ShapeProbe:
+        def run(inputs: Mapping[str, Any]) -> ShapeProbe:
+            with listing_layers(self.model, self.live_model.state) as layers, torch.no_grad():
+                args, kwargs = self.objective.arguments(inputs)
+                outputs = dict(named_outputs(self.model(*args, **kwargs)))
             if not outputs:
                 raise TypeError("the model returned no tensor")
             shapes = {name: tuple(output.shape) or (1,) for name, output in outputs.items()}
             return ShapeProbe(shapes, layers)
 
+        self._start(data)
         return self._probe(run, False, data)
 
-    def _probe_loss(self, data: TensorSpecs, labels: TensorSpecs) -> LossProbe:
-        def run(inputs: list[Tensor]) -> tuple[Any, IndexFinder]:
-            assert self.criterion is not None
-            outputs, given = self.model(*inputs[: len(data)]), inputs[len(data) :]
-            finder = IndexFinder(dict(zip(self.label_names, given, strict=True)))
-            with finder.watching():
-                return self.criterion(outputs, *given), finder
+    def _probe_loss(self, inputs: Specs, form: ShardForm) -> LossProbe:
+        def run(inputs: Mapping[str, Any]) -> LossProbe:
+            watcher = LossWatcher({name: inputs[name] for name in self.objective.label_names})
+            with torch.enable_grad():
+                returned, _ = self.objective(self.model, inputs, form, False)
+                with watcher.watching():
+                    self.objective.term(returned, inputs, form)
+            return LossProbe(watcher.shapes, tuple(watcher.indices))
 
-        value, finder = self._probe(run, True, data + labels)
-        if not isinstance(value, Tensor):
-            return LossProbe(None)
-        check_reach(value, {name: s[0].tensor for name, s in self.state.params.items()})
-        is_users = self.loss is not None and callable(self.loss.function)
-        return LossProbe(tuple(value.shape), tuple(finder.found) if is_users else ())
+        return self._probe(run, True, inputs)
 
-    def _probe(self, run: Callable[[list[Tensor]], T], training: bool, inputs: TensorSpecs) -> T:
-        """`run` where the model lies; or on the module's GPU, if its own code asks for one."""
-        try:
-            return self._probe_on(self._home(), run, training, inputs)
-        except RuntimeError as error:
-            if self._gpu in (None, self._home()) or "cuda" not in str(error):
-                raise
-        return self._probe_on(self._gpu, run, training, inputs)
-
-    def _probe_on(
-        self, device: Any, run: Callable[[list[Tensor]], T], training: bool, inputs: TensorSpecs
-    ) -> T:
+    def _probe(self, run: Callable[[Mapping[str, Any]], T], training: bool, inputs: Specs) -> T:
         """`run` on zeros, or else on ones, as the lengths of sequences have to be."""
         try:
-            with self._probing(device, training, inputs, 0) as zeros:
-                return run(zeros)
+            with self._dry(training):
+                return run(self._filled(inputs, 0))
         except Exception as error:
             # `x.view(rows, -1)` takes only the plain layout.
-            if self.channels_last and not self._is_bound and "view size" in str(error):
+            if self.channels_last and not self.replicas and "view size" in str(error):
                 self.channels_last = False
-                return self._probe_on(device, run, training, inputs)
-            with suppress(Exception), self._probing(device, training, inputs, 1) as ones:
-                return run(ones)
+                return self._probe(run, training, inputs)
+            with suppress(Exception), self._dry(training):
+                return run(self._filled(inputs, 1))
             raise
 
     @contextmanager
-    def _probing(
-        self, device: torch.device, training: bool, inputs: TensorSpecs, fill: int
-    ) -> Iterator[list[Tensor]]:
-        """Tensors for `inputs`, while the model holds throwaway copies in the engine's layout."""
-        params, aux = self.own_values()
-
-        def empty(shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.empty_strided(shape, self.strides(shape), dtype=dtype, device=device)
-
-        tensors = {name: empty((*own.shape,)).copy_(own) for name, own in (params | aux).items()}
-        for name in params:
-            tensors[name].requires_grad_(training)
-        constants = {name: self._constant(name, device) for name in self.state.constants}
+    def _dry(self, training: bool | None) -> Iterator[None]:
+        live = self.live_model
         with (
-            _cuda.current(device if device.type == "cuda" else self._gpu or device),
-            torch.set_grad_enabled(training),
-            without_side_effects(self.model, self.criterion),
-            FunctionalCall(self.state, tensors, constants),
-            self.modes.switched(training),
+            self.stepping(),
+            _cuda.current(self._model_device),
+            torch.inference_mode(False),
+            undone(live.state),
+            live.modes.held(training),
         ):
-            # A mask that hid every position would give NaN.
-            yield [empty(s, t).fill_(0 if t is torch.bool else fill) for s, t in inputs]
+            yield
+
+    def _filled(self, inputs: Specs, fill: int) -> dict[str, Any]:
+        def array(shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Tensor:
+            strides = strides or torch.empty(shape, device="meta").stride()
+            empty = torch.empty_strided(shape, strides, dtype=dtype, device=self._model_device)
+            return empty.fill_(0 if dtype is torch.bool else fill)  # Or a mask would hide all.
+
+        return {
+            name: spec.example(array)
+            if isinstance(spec, TreeType)
+            else array(*spec, self.strides(spec.shape))
+            for name, spec in inputs
+        }
 
     @property
-    def _gpu(self) -> torch.device | None:
-        """The module's first."""
-        return next((torch_device(c) for c in self._contexts if c.device_type == "gpu"), None)
-
-    def _home(self) -> torch.device:
-        return next((param.device for param in self.model.parameters()), torch.device("cpu"))
+    def _model_device(self) -> torch.device:
+        own = next((param.device for param in self.model.parameters()), torch.device("cpu"))
+        return self.live_model.device or own
 
 
-class NetworkExecutor(TorchExecutor):
-    engine: TorchNetworkEngine
-    _guards: ModuleGuards | None = None
-    _captured_at: tuple[Any, ...] = ()
-
-    def forward(self, is_train: bool = False) -> None:
-        if self._guards is not None and (
-            self._guards.have_changed() or self._captured_at != self._model_state()
-        ):
-            self._guards = None
-            for phase in self.phases.values():
-                phase.runner = phase.uncaptured
-                phase.policy.invalidate()
-        super().forward(is_train)
-        if self.term is not None:
-            *self.results, self.term.value = self.results
-
-    def _program(self, training: bool) -> Program:
-        engine = self.engine
-        self.term = self.term or engine.loss_term(self.plan, self.inputs)
-        count, term = len(engine.output_names), self.term
-        return Program(
-            inputs=(*self.inputs, *self.replica.params),
-            function=engine.function(with_loss=term is not None),
-            running=(),
-            needs_out_grad=(term is None,) * count,
-            is_random=True,
-            runs_on_host=False,
-        )
-
-    def _eager(self, training: bool, function: Callable[..., Any]) -> EagerRunner:
-        return NetworkRunner(self, training, function, *self._runner_arguments(training))
-
-    def _check_capturable(self) -> None:
-        model, loss = self.engine.model, self.engine.loss
-        self._guards = self._guards or make_guards(model, loss and loss.function)
-        self._captured_at = self._model_state()
-
-    def _trace(self, eager: EagerRunner) -> CpuGraph:
-        try:
-            return trace(eager, strict=True)
-        except DependsOnValues as error:
-            raise Ineligible(f"a step cannot be captured: {error}") from None
-
-    def _model_state(self) -> tuple[Any, ...]:
-        return self.engine.revision, self.engine.modes.eval_layers()
-
-    def _set_up(self, speedups: Speedups, training: bool) -> None:
-        with _undone(self.engine, self.replica, self.inputs):
-            super()._set_up(speedups, training)
-
-
-class NetworkRunner(EagerRunner):
-    """During its passes the model holds the executor's tensors."""
-
-    def __init__(
-        self, executor: NetworkExecutor, training: bool, function: Callable[..., Any], *others: Any
-    ) -> None:
-        engine, term, inputs = executor.engine, executor.term, len(executor.inputs)
-        names = list(executor.inputs)
-        guarded = [(names.index(label.name), label) for label in executor.plan.loss_indices]
-
-        def call(*tensors: Tensor) -> tuple[Tensors, Tensors, Tensors, Tensors]:
-            given = list(tensors[:inputs])
-            for position, label in guarded:
-                given[position] = _in_range(given[position], label)
-            outputs = function(*given)
-            if term is None or not training:
-                return outputs, (), (), ()
-            return outputs, outputs[-1:], (term.share,), ()
-
-        program = executor.programs[training]
-        super().__init__(program, call, *others)
-        self._engine, self._training = engine, training
-        self._replica, self._inputs = executor.replica, executor.inputs
-        tensors = dict(zip(program.inputs, self._arguments, strict=True))
-        tensors |= {name: state.data for name, state in executor.replica.aux.items()}
-        self._functional_call = FunctionalCall(engine.state, tensors, engine.constants(self.device))
-        self._has_one_row = training and executor.plan.batch_rows == 1
-
-    def forward(self) -> list[Tensor]:
-        with self._functional_call, self._engine.modes.switched(self._training):
-            if not self._has_one_row:
-                return super().forward()
-            with lone_values_normalised(self._engine.model):
-                return super().forward()
-
-    def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:
-        # Activation checkpointing runs parts of the model again.
-        with self._functional_call, self._engine.modes.switched(self._training):
-            grads, statistics = super().differentiate(out_grads)
-        return [g.to_dense() if g is not None and g.is_sparse else g for g in grads], statistics
-
-    @contextmanager
-    def dry_run(self) -> Iterator[None]:
-        with _undone(self._engine, self._replica, self._inputs), super().dry_run():
-            yield
-
-
-@contextmanager
-def _undone(
-    engine: TorchNetworkEngine, replica: Replica, inputs: Mapping[str, Tensor]
-) -> Iterator[None]:
-    """Take back what passes do within `with`. A model may write to any tensor that it is given."""
-    constants = engine.constants(replica.device)
-    held = dict(constants)
-    tensors = [replica.params.flat, replica.aux.flat, *inputs.values(), *held.values()]
-    before = [tensor.clone() for tensor in tensors]
-    try:
-        with without_side_effects(engine.model, engine.criterion):
-            yield
-    finally:
-        constants.update(held)
-        for tensor, values in zip(tensors, before, strict=True):
-            tensor.copy_(values)
-
-
-def _loss_function(loss: LossSpec) -> Callable[..., Any]:
-    """`loss` as a function of a model's outputs and the labels."""
-    if callable(loss.function):
-        return loss.function
-
-    def named(outputs: Any, label: Tensor) -> Tensor:
-        first = outputs if isinstance(outputs, Tensor) else next(named_outputs(outputs))[1]
-        if loss.function == "mse":
-            return F.mse_loss(first.float(), label)
-        return _cross_entropy(first.float(), label, loss.ignore_label, loss.label_smoothing)
-
-    return named
-
-
-def _in_range(values: Tensor, label: ClassLabel) -> Tensor:
-    """`values`, with some class for each that is out of range. `LabelCheck` reports those."""
-    classes = values.clamp(0, label.classes - 1)
-    return classes if label.ignored is None else values.where(values == label.ignored, classes)
-
-
-def _cross_entropy(logits: Tensor, label: Tensor, ignored: int | None, smoothing: float) -> Tensor:
-    if (axis := class_axis(tuple(label.shape), tuple(logits.shape), 1)) != 1:
-        logits = logits.movedim(axis, 1)
-    if label.is_floating_point():
-        return F.cross_entropy(logits, label, label_smoothing=smoothing)
-    # A class out of range is reported by name elsewhere. Here it would bring a GPU down.
-    classes = label.clamp(0, logits.shape[1] - 1)
-    if ignored is None:
-        return F.cross_entropy(logits, classes, label_smoothing=smoothing)
-    counts = label != ignored
-    classes = torch.where(counts, classes, -1)
-    total = F.cross_entropy(
-        logits, classes, ignore_index=-1, reduction="sum", label_smoothing=smoothing
-    )
-    return total / counts.sum().clamp(min=1)
+def _signature(model: nn.Module) -> Signature:
+    """That of the model, or of the one in it to which a wrapper passes its arguments on."""
+    signature, children = Signature(model.forward), list(model.children())
+    if signature.only_passes_on and len(children) == 1:
+        return _signature(children[0])
+    return signature

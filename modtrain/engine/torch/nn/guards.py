@@ -58,16 +58,15 @@ class ModuleGuards:
         )
 
 
-def make_guards(model: nn.Module, loss: Any) -> ModuleGuards:
-    """What to watch, unless `model` or `loss` is `Ineligible`. `loss` may be a name or None."""
-    modules = [*model.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
+def make_guards(*code: Any) -> ModuleGuards:
+    """What to watch, unless one of these modules and functions is `Ineligible`."""
+    modules = [module for each in code if isinstance(each, nn.Module) for module in each.modules()]
     if any(hook_tables(modules)):
         raise Ineligible("the model has hooks, which a graph would not call")
     for module in filter(_is_opaque, modules):
         raise Ineligible(f"the model's {type(module).__name__} cannot be captured")
     entries = [entry for module in modules for entry in _entries(module)]
-    if callable(loss) and not isinstance(loss, nn.Module):
-        entries.append(loss)
+    entries += [each for each in code if callable(each) and not isinstance(each, nn.Module)]
     if not all(map((reader := _CodeReader(modules)).is_static, entries)):
         raise Ineligible(f"the model's code uses {reader.culprit}, which may differ between steps")
     return ModuleGuards(modules)

@@ -1,5 +1,6 @@
 """Running a `torch.nn.Module` only to learn about it."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -8,46 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
-from .... import random
 from ...._torch_private import observing_ops, versions
-from ....errors import UnsupportedError
 from ....symbol.labels import ClassLabel
+from ....symbol.outline import Shape
 from ....symbol.summary import Layer, Role, Weight
-from ...network import named_outputs
+from ...outputs import named_outputs
+from ..runners.base import leaves
 from .state import ModuleState
 
 aten = torch.ops.aten
-
-
-@contextmanager
-def without_side_effects(*models: Any) -> Iterator[None]:
-    """After `with`, the generators are as before, and so are the attributes of all layers."""
-    modules = [m for model in models if isinstance(model, nn.Module) for m in model.modules()]
-    attributes, drawn = [dict(vars(module)) for module in modules], random.get_state()
-    try:
-        yield
-    finally:
-        random.set_state(drawn)
-        for module, before in zip(modules, attributes, strict=True):
-            vars(module).clear()
-            vars(module).update(before)
-
-
-def check_reach(loss: Tensor, params: Mapping[str, Tensor]) -> None:
-    """Refuse a loss that reaches the model's own `params` while others are swapped in."""
-    seen, nodes = set(), [loss.grad_fn]
-    names = {id(param): name for name, param in params.items()}
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        nodes += [earlier for earlier, _ in node.next_functions]
-        if name := names.get(id(getattr(node, "variable", None))):
-            raise UnsupportedError(
-                f"the model or the loss keeps '{name}' in a list or a variable of its own, which "
-                "would not follow training. Look it up each time, as layer.weight or "
-                "model.parameters() do."
-            )
 
 
 @contextmanager
@@ -94,24 +64,29 @@ def listing_layers(model: nn.Module, state: ModuleState) -> Iterator[list[Layer]
         layers += [Layer(names[m], "ScriptModule", (), tuple(held)) for m, held in weights.items()]
 
 
-class IndexFinder:
-    """Finds the `labels` that reach a kernel as class indices: whole, in any shape and type.
+class LossWatcher:
+    """Notes the `shapes` that a loss computes, and the `labels` that reach a kernel as `indices`.
 
-    On a GPU, an index that is out of range ends in an assertion, after which CUDA is unusable.
+    Those come whole, in any shape and type. On a GPU, an index that is out of range ends in an
+    assertion, after which CUDA is unusable.
     """
 
     def __init__(self, labels: Mapping[str, Tensor]) -> None:
-        self.found: list[ClassLabel] = []
+        self.shapes: list[Shape] = []
+        self.indices: list[ClassLabel] = []
         self._copies = [(name, label, versions([label])) for name, label in labels.items()]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # PyTorch's of broadcasting, which may yet be avoided.
             with suppress(ImportError):  # A bad label then gets PyTorch's own error.
                 stack.enter_context(observing_ops(self._observe))
             yield
 
     def _observe(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        self.shapes += [tuple(each.shape) for each in leaves(Tensor, result) if not each.is_nested]
         if op.__name__ in ("_to_copy.default", "clone.default") and (name := self._name(args[0])):
             self._copies.append((name, result, versions([result])))
         elif op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
@@ -121,8 +96,8 @@ class IndexFinder:
             self._note(args[2], args[0].shape[args[1]], None)
 
     def _note(self, indices: Tensor, classes: int, ignored: int | None) -> None:
-        if (name := self._name(indices)) and all(name != each.name for each in self.found):
-            self.found.append(ClassLabel(name, classes, ignored))
+        if (name := self._name(indices)) and all(name != each.name for each in self.indices):
+            self.indices.append(ClassLabel(name, classes, ignored))
 
     def _name(self, tensor: Tensor) -> str | None:
         for name, copy, version in self._copies:
@@ -132,3 +107,34 @@ class IndexFinder:
             if is_all and version and versions([copy]) == version:
                 return name
         return None
+
+
+class SideStateFinder:
+    """Tells if a loss reads a tensor that the model has computed and not returned.
+
+    A hook may have kept it, or the model as an attribute. Gathering the outputs would miss it.
+    """
+
+    def __init__(self) -> None:
+        self.has_found = False
+        self._computed: set[torch.UntypedStorage] = set()
+        self._is_in_loss = False
+
+    def watching(self) -> Any:
+        return observing_ops(self._note_results, self._check_operands)
+
+    def start_loss(self, returned: Any) -> None:
+        self._computed -= _storages([output for _, output in named_outputs(returned)])
+        self._is_in_loss = True
+
+    def _note_results(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if not self._is_in_loss:
+            self._computed |= _storages(result) - _storages((args, kwargs))
+
+    def _check_operands(self, op: Any, args: Any, kwargs: Any) -> None:
+        if self._is_in_loss and not self._computed.isdisjoint(_storages((args, kwargs))):
+            self.has_found = True
+
+
+def _storages(tree: Any) -> set[torch.UntypedStorage]:
+    return {each.untyped_storage() for each in leaves(Tensor, tree) if each.layout is torch.strided}

@@ -1,18 +1,19 @@
-"""Where a `torch.nn.Module` keeps its tensors, and which of them the user has changed."""
+"""Where a `torch.nn.Module` keeps its tensors, followed as a script changes it."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...._torch_private import has_gradient_hooks, is_transient_buffer, tensor_tables, versions
-from ....errors import ModtrainWarning, ParameterError, UnsupportedError
+from ...._torch_private import is_transient_buffer, submodules_if_known, tensor_tables
+from ....errors import ModtrainWarning, ParameterError
 
-# A buffer of integers up to this size may be a counter. A larger one is taken for a fixed table.
+# Integers beyond these bounds are taken for a table, and not for a counter.
 _LARGEST_COUNTER = 4096
 _LARGEST_WHOLE_FLOAT32 = 2**24
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_LOSS = "<loss>"
 
 
 class TensorRef(NamedTuple):
@@ -31,38 +32,33 @@ TensorRefs = dict[str, list[TensorRef]]
 
 
 class ModuleState:
-    """References to a model's `params`, its `aux` states and its `constants`, by first name."""
+    """References to a model's `params`, its `aux` states and its `constants`, by first name.
+
+    A constant is any other tensor of the model or the loss. It goes to the devices with them, but
+    is not among the module's parameters and states.
+    """
 
     def __init__(self, model: nn.Module, loss: object) -> None:
         self._model, self._loss = model, loss
         self.params: TensorRefs = {}
         self.aux: TensorRefs = {}
         self.constants: TensorRefs = {}
-        self.replaced: set[str] = set()
-        """The states to which a pass has been seen to assign a new tensor."""
-        known: dict[int, list[TensorRef]] = {}
-        owners = list(model.named_modules())
-        own_count = len(owners)
-        if isinstance(loss, nn.Module):
-            owners += loss.named_modules(prefix="<loss>")
-        for position, (path, owner) in enumerate(owners):
-            for table in tensor_tables(owner):
-                for key, tensor in table.items():
-                    if tensor is None:
-                        continue
-                    if id(tensor) not in known:
-                        kind = self._kind(owner, key, tensor) if position < own_count else None
-                        refs = self.constants if kind is None else kind
-                        known[id(tensor)] = refs[f"{path}.{key}" if path else key] = []
-                    known[id(tensor)].append(TensorRef(owner, table, key))
-        self._layout = _layout(self.params | self.aux)
-        self._stamps: dict[str, tuple[Tensor, list[int] | None, list[int]]] = {}
-        self._stamped: list[Tensor] = []
-        self._versions: list[int] | None = []
+        self.revision = 0
+        """Grows whenever a tensor or a layer has been replaced, added or removed."""
+        self._fixed: tuple[dict[str, Any], set[str]] | None = None
+        self.scan()
 
-    def warn_of_limits(self) -> None:
-        """Say what will not be trained as it would be in a loop of the user's."""
-        constants, params = (_tensors(kind).items() for kind in (self.constants, self.params))
+    def refresh(self) -> bool:
+        """Follow what has been done to the model, and tell if anything has. It suits every step."""
+        members = [member for table in self._tables for member in table.values()]
+        if is_changed := list(map(id, members)) != self._member_ids:
+            self.scan()
+        return is_changed
+
+    def fix_names(self) -> None:
+        """The parameters and states are those of now, and another is an error or a constant."""
+        self._fixed = _layout(self.params), set(self.aux)
+        constants = tensors_of(self.constants).items()
         if idle := [name for name, tensor in constants if tensor.requires_grad and tensor.numel()]:
             warnings.warn(
                 f"'{idle[0]}' requires a gradient, but will not be trained: it is complex, or is "
@@ -71,70 +67,100 @@ class ModuleState:
                 ModtrainWarning,
                 stacklevel=2,
             )
-        if wide := [name for name, tensor in params if tensor.dtype is torch.float64]:
-            message = f"'{wide[0]}' is float64, but a Module computes in float32"
-            warnings.warn(message, ModtrainWarning, stacklevel=2)
 
-    def check(self) -> None:
-        """Refuse a model whose tensors have been replaced, or have hooks that would not run."""
-        now = ModuleState(self._model, self._loss)
-        gone = self._layout - _layout(now.params | now.aux | now.constants)
-        if changed := gone | (_layout(now.params) - self._layout):
-            raise ParameterError(
-                f"'{min(changed)[0]}' has been added to the model, removed or replaced since its "
-                "Module was bound: make a new Module"
-            )
-        for name, tensor in _tensors(self.params).items():
-            if has_gradient_hooks(tensor):
-                raise UnsupportedError(
-                    f"'{name}' has a gradient hook, which a Module would not call. Change "
-                    "_exec_group.grad_arrays in an override of update(), or hook its layer."
-                )
+    @property
+    def refs(self) -> TensorRefs:
+        return self.params | self.aux | self.constants
 
-    def stamp(self) -> None:
-        """Take the model's values as known."""
-        tensors = _tensors(self.params | self.aux | self.constants).items()
-        self._stamps = {name: (t, versions([t]), _checksum(t)) for name, t in tensors}
-        self._stamped = [tensor for _, tensor in tensors]
-        self._versions = versions(self._stamped)
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        """The states and the constants. A pass may replace them, so they are looked up anew."""
+        return tensors_of(self.aux | self.constants)
 
-    def is_written(self) -> bool:
-        """A glance, cheap enough for every step: whether to ask what is `edited`."""
-        return self._versions is None or versions(self._stamped) != self._versions
-
-    def edited(self) -> list[str]:
-        """What has changed since `stamp`. A write through `.data` shows only in the values."""
-        now = _tensors(self.params | self.aux | self.constants)
+    def saved_constants(self) -> list[str]:
+        """Those in the model's `state_dict`, such as a buffer that was still empty at `bind`."""
         return [
             name
-            for name, (tensor, version, checksum) in self._stamps.items()
-            if now[name] is not tensor
-            or (versions([tensor]), _checksum(tensor)) != (version, checksum)
+            for name, (ref, *_) in self.constants.items()
+            if not (name.startswith(_LOSS) or is_transient_buffer(ref.owner, ref.key))
+            and ref.key in tensor_tables(ref.owner)[1]
+            and ref.tensor.layout is torch.strided
+            and not ref.tensor.is_complex()
         ]
 
-    def _kind(self, owner: nn.Module, key: str, tensor: Tensor) -> TensorRefs | None:
-        if tensor.is_complex() or tensor.numel() == 0 or tensor.layout is not torch.strided:
-            return None
-        if key in tensor_tables(owner)[0] and tensor.is_floating_point():
-            return self.params
-        is_table = not tensor.is_floating_point() and (
-            tensor.numel() > _LARGEST_COUNTER or tensor.long().abs().max() > _LARGEST_WHOLE_FLOAT32
-        )
-        return None if is_table or is_transient_buffer(owner, key) else self.aux
+    def tables(self) -> list[str]:
+        """The states that hold many integers, or large ones."""
+        return [
+            name
+            for name, tensor in tensors_of(self.aux).items()
+            if not tensor.is_floating_point()
+            and (
+                tensor.numel() > _LARGEST_COUNTER
+                or tensor.long().abs().max() > _LARGEST_WHOLE_FLOAT32
+            )
+        ]
+
+    def aliases(self) -> dict[str, str]:
+        """The first name of each tensor, by any name that it has in the `state_dict`."""
+        first = {id(tensor): name for name, tensor in tensors_of(self.params | self.aux).items()}
+        named = self._model.state_dict(keep_vars=True).items()
+        return {name: first[id(tensor)] for name, tensor in named if id(tensor) in first}
+
+    def scan(self) -> None:
+        owners = list(self._model.named_modules())
+        if isinstance(self._loss, nn.Module):
+            owners += self._loss.named_modules(prefix=_LOSS)
+        kinds: tuple[TensorRefs, TensorRefs, TensorRefs] = {}, {}, {}
+        known: dict[int, list[TensorRef]] = {}
+        for path, owner in owners:
+            for table in tensor_tables(owner):
+                for key, tensor in table.items():
+                    if tensor is None:
+                        continue
+                    if id(tensor) not in known:
+                        name = f"{path}.{key}" if path else key
+                        known[id(tensor)] = kinds[self._kind(name, owner, key, tensor)][name] = []
+                    known[id(tensor)].append(TensorRef(owner, table, key))
+        if self._fixed is not None:
+            _check_unchanged(*self._fixed, *kinds[:2])
+        self.params, self.aux, self.constants = kinds
+        self.parameters = tensors_of(self.params)
+        self.modules = [owner for _, owner in owners]
+        self._tables = [
+            t for m in self.modules for t in (*tensor_tables(m), submodules_if_known(m))
+        ]
+        # They are held, so that no other object gets one of their ids.
+        self._members = [member for table in self._tables for member in table.values()]
+        self._member_ids = list(map(id, self._members))
+        self.revision += 1
+
+    def _kind(self, name: str, owner: nn.Module, key: str, tensor: Tensor) -> int:
+        """0 for a parameter, 1 for a state and 2 for a constant."""
+        if name.startswith(_LOSS) or nn.parameter.is_lazy(tensor):
+            return 2
+        is_plain = not tensor.is_complex() and tensor.numel() and tensor.layout is torch.strided
+        if is_plain and key in tensor_tables(owner)[0] and tensor.is_floating_point():
+            return 0
+        if self._fixed is not None:
+            return 1 if name in self._fixed[1] else 2
+        return 1 if is_plain and not is_transient_buffer(owner, key) else 2
 
 
-def _tensors(kind: TensorRefs) -> dict[str, Tensor]:
+def tensors_of(kind: TensorRefs) -> dict[str, Tensor]:
     return {name: refs[0].tensor for name, refs in kind.items()}
 
 
-def _layout(kind: TensorRefs) -> set[tuple[str, int, torch.Size]]:
-    return {(name, id(s.owner), s.tensor.shape) for name, refs in kind.items() for s in refs}
+def _layout(params: TensorRefs) -> dict[str, Any]:
+    return {name: (refs[0].tensor.shape, [r.owner for r in refs]) for name, refs in params.items()}
 
 
-def _checksum(tensor: Tensor) -> list[int]:
-    """The sum of the bits, which no order of adding can round, and a few that show a reordering."""
-    kind = _INTEGERS.get(tensor.element_size())
-    if kind is None or tensor.layout is not torch.strided:
-        return []
-    bits = tensor.detach().view(kind).flatten()
-    return torch.cat([bits.sum()[None], bits[:16]]).tolist()
+def _check_unchanged(
+    layout: dict[str, Any], aux_names: set[str], params: TensorRefs, aux: TensorRefs
+) -> None:
+    now = _layout(params)
+    changed = {name for name in layout.keys() | now.keys() if layout.get(name) != now.get(name)}
+    if changed := changed | (aux_names - aux.keys()):
+        raise ParameterError(
+            f"'{min(changed)}' has been added to the model, removed or replaced since its Module "
+            "was bound: make a new Module"
+        )

@@ -13,8 +13,8 @@ from torch import Tensor
 from .... import _cuda
 from ...._torch_private import observing_ops
 from ...base import Capture
-from .base import DependsOnValues, Ineligible, Tensors, check_values, leaves
-from .eager import EagerRunner
+from .base import DependsOnValues, Ineligible, check_values, leaves
+from .eager import CapturableRunner, Gradients, load_out_grads
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class CudaGraphRunner:
     Forward and backward are two graphs in one pool of memory, as a script may act between them.
     """
 
-    def __init__(self, eager: EagerRunner, size: int, attempt: Callable[..., Any]) -> None:
+    def __init__(self, eager: CapturableRunner, size: int, attempt: Callable[..., Any]) -> None:
         self._eager, self._attempt, device = eager, attempt, eager.device
         self._side: OrderedDict[Hashable, Any] = OrderedDict()
         self._wanted: deque[Hashable] = deque(maxlen=2 * _SIDE_GRAPHS)
@@ -66,9 +66,8 @@ class CudaGraphRunner:
         self._forward.replay()
         return self._outputs
 
-    def backward(self, out_grads: Tensors) -> None:
-        for buffer, grad in zip(self._out_grads, out_grads, strict=False):
-            buffer.copy_(grad)
+    def backward(self, out_grads: Gradients) -> None:
+        load_out_grads(self._out_grads, out_grads)
         if self._backward is not None:
             self._backward.replay()
 

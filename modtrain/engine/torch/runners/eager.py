@@ -1,8 +1,9 @@
 """A step run operator by operator, under autograd. The other runners capture this one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,9 +16,86 @@ from .base import Tensors
 Gradients = Sequence[torch.Tensor | None]
 
 _NOTHING = ((), (), (), ())
+_IN_FLOAT32 = nullcontext()
 
 
-class EagerRunner:
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    # A cached cast would outlive the weights' next update, and break a CUDA graph.
+    is_lower = dtype is not torch.float32
+    return torch.autocast(device.type, dtype, cache_enabled=False) if is_lower else _IN_FLOAT32
+
+
+def load_out_grads(buffers: Tensors, out_grads: Gradients) -> None:
+    for buffer, grad in zip(buffers, out_grads, strict=False):
+        if grad is None:
+            buffer.zero_()
+        else:
+            buffer.copy_(grad.reshape(buffer.shape))
+
+
+class CapturableRunner(ABC):
+    """A `Runner` whose backward pass comes in two parts: computing gradients, and storing them."""
+
+    def __init__(self, device: torch.device, *, trains: bool) -> None:
+        self.device, self.trains = device, trains
+
+    @abstractmethod
+    def forward(self) -> list[torch.Tensor]: ...
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    @abstractmethod
+    def out_grad_buffers(self, outputs: Tensors) -> list[torch.Tensor]:
+        """Zeros for each gradient that a backward pass takes."""
+
+    @abstractmethod
+    def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:
+        """The gradients and the batch statistics of the last `forward`."""
+
+    def _targets(self) -> list[tuple[torch.Tensor, str]]:
+        """For each gradient, where it goes, and whether to "write" or to "add" it."""
+        return []
+
+    def backward(self, out_grads: Tensors) -> None:
+        for commit in self.commits(*self.differentiate(out_grads)):
+            commit()
+
+    def warm_up(self) -> None:
+        """A dry run, so that whatever is set up on first use is, or fails now."""
+        with self.dry_run():
+            self.run_once()
+
+    def run_once(self) -> None:
+        """Both passes, without storing the gradients."""
+        self.differentiate(self.out_grad_buffers(self.forward()))
+
+    def dry_run(self) -> AbstractContextManager[Any]:
+        """Takes back whatever `forward` and `differentiate` change within `with`."""
+        return _cuda.fork_generators(self.device)
+
+    @cached_property
+    def written(self) -> list[torch.Tensor | None]:
+        """For each gradient, its tensor if that is overwritten, or None if it is added to."""
+        return [target if req == "write" else None for target, req in self._targets()]
+
+    def commits(self, grads: Gradients, statistics: Tensors) -> Iterator[Callable[[], Any]]:
+        """The calls that put what `differentiate` gave in place, where it is not there already."""
+        targets, sources = [], []
+        for (target, req), grad in zip(self._targets(), grads, strict=True):
+            if req == "add":
+                if grad is not None:
+                    yield partial(target.add_, grad)
+            elif grad is None:
+                yield target.zero_
+            elif grad.data_ptr() != target.data_ptr():
+                targets.append(target)
+                sources.append(grad)
+        if targets:
+            yield partial(foreach, "copy_", targets, sources)
+
+
+class EagerRunner(CapturableRunner):
     """Runs `function`, which is `program`'s own or that compiled, on `variables`.
 
     `backward` puts each gradient into its tensor in `gradients`, as `grad_req` says. A
@@ -36,7 +114,6 @@ class EagerRunner:
         loss_scale: torch.Tensor | None = None,
     ) -> None:
         self.program = program
-        self.device = device
         self._function = function
         self._dtype = dtype
         self._loss_scale = loss_scale
@@ -45,44 +122,20 @@ class EagerRunner:
         aliases = {name: variables[name].data for name in program.inputs}
         self._arguments = tuple(aliases.values())
         self._leaves = tuple(aliases[name].requires_grad_() for name in gradients)
-        self._targets = list(gradients.values())
-        self.written = [t if grad_req[name] == "write" else None for name, t in gradients.items()]
-        """For each gradient, its tensor if that is overwritten, or None if it is added to."""
+        self._gradients = [(target, grad_req[name]) for name, target in gradients.items()]
         self._running = [variables[name] for name, _ in program.running]
         self._rates = program.rates(gradients)
-        self.trains = bool(self._leaves or self._running)
+        super().__init__(device, trains=bool(self._leaves or self._running))
         self._pending: tuple[Tensors, Tensors, Tensors, Tensors] = _NOTHING
 
     def forward(self) -> list[torch.Tensor]:
         self.release()
-        with torch.set_grad_enabled(bool(self._leaves)):
-            if self._dtype is torch.float32:
-                self._pending = self._function(*self._arguments)
-            else:
-                # A cached cast would outlive the weights' next update, and break a CUDA graph.
-                with torch.autocast(self.device.type, self._dtype, cache_enabled=False):
-                    self._pending = self._function(*self._arguments)
+        with torch.set_grad_enabled(bool(self._leaves)), autocast(self.device, self._dtype):
+            self._pending = self._function(*self._arguments)
         return [output.detach().float() for output in self._pending[0]]
-
-    def backward(self, out_grads: Tensors) -> None:
-        for commit in self.commits(*self.differentiate(out_grads)):
-            commit()
 
     def release(self) -> None:
         self._pending = _NOTHING
-
-    def warm_up(self) -> None:
-        """A dry run, so that whatever is set up on first use is, or fails now."""
-        with self.dry_run():
-            self.run_once()
-
-    def run_once(self) -> None:
-        """Both passes, without storing the gradients."""
-        self.differentiate(self.out_grad_buffers(self.forward()))
-
-    def dry_run(self) -> AbstractContextManager[Any]:
-        """Takes back whatever `forward` and `differentiate` change within `with`."""
-        return _cuda.fork_generators(self.device)
 
     def out_grad_buffers(self, outputs: Tensors) -> list[torch.Tensor]:
         """Zeros in the shape of each output, or none at all if every output is a loss."""
@@ -90,7 +143,6 @@ class EagerRunner:
         return [torch.zeros_like(output) for output in outputs if wanted]
 
     def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:
-        """The gradients and the batch statistics of the last `forward`."""
         outputs, losses, loss_grads, statistics = self._pending
         self.release()
         seeds = list(zip(losses, loss_grads, strict=True))
@@ -108,20 +160,7 @@ class EagerRunner:
         return grads, statistics
 
     def commits(self, grads: Gradients, statistics: Tensors) -> Iterator[Callable[[], Any]]:
-        """The calls that put what `differentiate` gave in place, where it is not there already."""
-        targets, sources = [], []
-        for target, written, grad in zip(self._targets, self.written, grads, strict=True):
-            if written is None:
-                if grad is not None:
-                    yield partial(target.add_, grad)
-            elif grad is None:
-                yield target.zero_
-            elif grad.data_ptr() != target.data_ptr():
-                targets.append(target)
-                sources.append(grad)
-        if targets:
-            yield partial(foreach, "copy_", targets, sources)
-
+        yield from super().commits(grads, statistics)
         if len(set(map(id, self._running))) < len(self._running):
             # Layers that share a state move it one after the other, last layer first.
             moves = list(zip(self._running, statistics, self._rates, strict=True))
@@ -129,3 +168,6 @@ class EagerRunner:
                 yield partial(state.lerp_, statistic, rate)
         elif statistics:
             yield partial(foreach, "lerp_", self._running, list(statistics), self._rates)
+
+    def _targets(self) -> list[tuple[torch.Tensor, str]]:
+        return self._gradients

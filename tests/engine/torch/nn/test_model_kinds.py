@@ -13,7 +13,8 @@ from torch.nn.utils import parametrizations
 import modtrain as mx
 from modtrain.errors import ModtrainWarning, ParameterError, UnsupportedError
 from tests.engine.torch.nn.test_models import BATCHES, fit, is_replayed
-from tests.networks import Convnet, assert_same_model, by_hand
+from tests.models import SGD
+from tests.networks import Convnet, assert_same_model, by_hand, sgd
 
 pytestmark = [
     pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning"),
@@ -236,7 +237,7 @@ def test_it_trains_as_in_a_hand_written_loop(kind):
     trained.score(batches, "loss")
 
 
-def test_a_half_model_computes_in_float32_and_a_double_one_is_told_so():
+def test_a_half_model_computes_in_float32():
     class Rotates(Two):
         def forward(self, x):
             return super().forward(x @ self.turn)
@@ -248,8 +249,14 @@ def test_a_half_model_computes_in_float32_and_a_double_one_is_told_so():
     args, _ = fit(model, batches).get_params()
     torch.testing.assert_close(torch.from_numpy(args["b.bias"].asnumpy()), expected.b.bias)
     assert model.b.bias.dtype is torch.bfloat16
-    with pytest.warns(ModtrainWarning, match="'a.weight' is float64"):
-        fit(Two().double(), batches)
+
+
+@pytest.mark.parametrize("optimizer", [{"optimizer": sgd}, {"optimizer_params": SGD}])
+def test_a_double_model_computes_in_float64(optimizer):
+    model, batches = Two().double(), [(x.double(), y) for x, y in (vectors() for _ in range(4))]
+    expected = by_hand(model, batches)
+    fit(model, batches, **optimizer)
+    assert_same_model(model, expected, tolerance=1e-14)
 
 
 def test_an_output_that_only_training_has_does_not_take_anothers_place():
@@ -276,9 +283,6 @@ def test_the_last_layer_is_found_through_torchscript_and_parametrizations(wrap):
 
 def test_what_would_go_untrained_is_named():
     model, batches = Two(), [vectors()]
-    kept = [model.b.weight]
-    with pytest.raises(UnsupportedError, match="keeps 'b.weight' in a list"):
-        fit(model, batches, loss=lambda out, y: F.cross_entropy(out, y) + kept[0].sum())
 
     class Head(nn.Linear):
         def forward(self, out, y):
@@ -286,10 +290,6 @@ def test_what_would_go_untrained_is_named():
 
     with pytest.warns(ModtrainWarning, match="'<loss>.weight' .* will not be trained"):
         fit(model, batches, loss=Head(4, 4))
-
-    model.a.bias.register_hook(torch.zeros_like)
-    with pytest.raises(UnsupportedError, match="'a.bias' has a gradient hook"):
-        fit(model, batches)
 
 
 def test_parameters_given_in_place_of_the_statistics_are_an_error():
@@ -316,6 +316,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:'norm' has trainable weights")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_replayed_run_follows(change):
     trained = fit(model := Convnet(batch_norm=True), BATCHES[:4], 1, optimizer_params=PLAIN)
@@ -335,7 +336,9 @@ WEIGHTS = torch.ones(4)
 
 
 def test_a_global_tensor_or_a_hook_on_all_layers_rules_a_replay_out():
-    assert not is_replayed(fit(Convnet(), loss=lambda out, y: F.cross_entropy(out, y, WEIGHTS)))
+    assert not is_replayed(
+        fit(Convnet(), BATCHES, 1, lambda out, y: F.cross_entropy(out, y, WEIGHTS))
+    )
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert not is_replayed(fit(Convnet(), BATCHES[:4]))
 
@@ -351,8 +354,8 @@ def test_new_weights_in_the_loss_apply():
 
     model, found, loss = run("auto")
     assert_same_model(model, run(False)[0], tolerance=0)
-    halves = zip(*(torch.from_numpy(each).chunk(2) for each in BATCHES[0]), strict=True)
-    assert found == pytest.approx(sum(loss(model(x), y).item() for x, y in halves) / 2, rel=1e-5)
+    x, y = map(torch.from_numpy, BATCHES[0])
+    assert found == pytest.approx(loss(model(x), y).item(), rel=1e-5)
 
 
 def test_the_model_keeps_the_mode_that_the_user_gave_it():
@@ -364,7 +367,7 @@ def test_the_model_keeps_the_mode_that_the_user_gave_it():
     assert not model.training and model.norm.num_batches_tracked == 2
 
 
-def test_an_edit_between_steps_applies_to_the_next_and_warns_if_it_lacked_updates():
+def test_an_edit_between_steps_applies_to_the_next():
     def clip(model):
         with torch.no_grad():
             model.fc.weight.clamp_(-0.05, 0.05)
@@ -374,15 +377,9 @@ def test_an_edit_between_steps_applies_to_the_next_and_warns_if_it_lacked_update
         optimizer.register_step_post_hook(lambda *_: parameters[2].data.clamp_(-0.05, 0.05))
         return optimizer
 
-    def after_batch(param):
-        param.locals["self"].get_params()
-        clip(model)
-
     expected = by_hand(model := Convnet(), BATCHES[:5], lambda p: clipping(list(p)))
-    fit(model, BATCHES[:5], optimizer_params=PLAIN, batch_end_callback=after_batch)
+    fit(model, BATCHES[:5], optimizer_params=PLAIN, batch_end_callback=lambda _: clip(model))
     assert_same_model(model, expected)
-    with pytest.warns(ModtrainWarning, match="'fc.weight' was changed .* get_params"):
-        fit(model, BATCHES[:2], batch_end_callback=lambda _: clip(model))
 
 
 def test_a_second_module_of_the_model_does_not_take_training_back():

@@ -195,13 +195,6 @@ def test_a_shard_of_one_row_passes_batch_norm():
     assert model[1].training
 
 
-def test_a_layer_that_was_put_in_eval_mode_stays_there():
-    model = Convnet(batch_norm=True)
-    model.norm.eval()
-    fit(model, eval_data=BATCHES[:1], num_epoch=2)
-    assert not model.norm.running_mean.any()
-
-
 def test_a_later_fit_sees_what_was_done_to_the_model():
     model = Convnet()
     model.conv.requires_grad_(False)
@@ -351,7 +344,8 @@ def test_python_that_may_change_between_steps_is_run_every_time(make, reason):
 
 def test_a_loss_that_closes_over_a_variable_is_run_every_time():
     weight = [1.0]
-    assert not is_replayed(fit(Convnet(), loss=lambda out, y: F.cross_entropy(out, y) * weight[0]))
+    trained = fit(Convnet(), devices=1, loss=lambda out, y: F.cross_entropy(out, y) * weight[0])
+    assert not is_replayed(trained)
 
 
 @pytest.mark.once
