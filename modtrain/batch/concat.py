@@ -75,17 +75,16 @@ class ConcatenatedBatch:
 
 
 def concatenate_outputs(arrays: Sequence[Any], axis: int) -> Any:
-    """One output's arrays from all batches, as one array of their kind; or its lists as one."""
+    """One output's arrays from all batches, as one array of their kind.
+
+    Where their lengths differ, or they are lists already, it is a list with an entry a sample.
+    """
     if isinstance(arrays[0], list):
         return [sample for samples in arrays for sample in samples]
     tensors = [as_tensor(array) for array in arrays]
-    shapes = [tuple(tensor.shape) for tensor in tensors]
-    if odd := [s for s in shapes if with_rows(s, axis, 0) != with_rows(shapes[0], axis, 0)]:
-        raise ShapeError(
-            f"an output has the shape {shapes[0]} in one batch and {odd[0]} in another, so the "
-            "batches cannot be joined. Pass merge_batches=False for a list with each batch's "
-            "outputs, or use iter_predict, or pad all batches to one length."
-        )
+    if len({with_rows(tuple(tensor.shape), axis, 0) for tensor in tensors}) > 1:
+        samples = (sample for tensor in tensors for sample in tensor.unbind(axis))
+        return [array_like(arrays[0], torch.atleast_1d(s).contiguous()) for s in samples]
     return array_like(
         arrays[0], torch.cat([tensor.to(tensors[0].device) for tensor in tensors], axis)
     )

@@ -22,7 +22,7 @@ from ..ndarray.interop import as_tensor
 from ..ndarray.sharded import is_sharded, pieces_along
 from ..symbol.rows import with_rows
 from .data_batch import DataBatch, DataDesc
-from .tree import ArrayTree, NamedArrays, TreeReader, TreeType
+from .tree import ArrayTree, TreeReader, TreeType
 
 _DATA_KEYS = ("data", "image", "images")
 _LABEL_KEYS = ("label", "labels")
@@ -320,8 +320,7 @@ def _read_whole(source: Any, inputs: InputSpec, trees: TreeReader) -> Shard:
             return Shard(source.data, labels, pad, source)
         arrays = [*source.data, *labels]
         names = [desc.name for descs in provided_by(source) for desc in descs] or trees.source_names
-        whole = NamedArrays(zip(names, arrays, strict=False))
-        whole = whole if len(whole) == len(arrays) else arrays
+        whole = trees.named(names, arrays)
     elif isinstance(source, Mapping):
         keys = [name for name in inputs.labels if name in source]
         labels = [source[key] for key in keys or [k for k in _LABEL_KEYS if k in source][:1]]

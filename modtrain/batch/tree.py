@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, combinations
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -131,6 +131,22 @@ class TreeType(NamedTuple):
     def of(dtype: Any) -> TreeType:
         return dtype if isinstance(dtype, TreeType) else TreeType()
 
+    def typings(self) -> Iterator[tuple[tuple[int, ...], TreeType]]:
+        """For a `DataBatch`: two of its rows, with integers at each choice of its floats."""
+        kind, *arrays = self.form
+        floats = [
+            at
+            for at, (_, form) in enumerate(arrays if kind == "named" else ())
+            if "float" in form[2]
+        ]
+        for count in range(len(floats) + 1 if floats else 0):
+            for chosen in combinations(reversed(floats), count):
+                forms = [
+                    (name, ("array", (2, *shape[1:]), "int64" if at in chosen else dtype))
+                    for at, (name, (_, shape, dtype)) in enumerate(arrays)
+                ]
+                yield chosen, TreeType((kind, *forms))
+
     def example(self, array: Callable[[Any, torch.dtype], Any]) -> Any:
         """Such a tree, with an `array(shape, dtype)` for each tensor."""
         kind, *details = self.form
@@ -153,6 +169,8 @@ class TreeReader:
         self.whole = whole
         self.source_names: list[str] = []
         """What the iterator calls the arrays of batches that do not name them."""
+        self.integer_arrays: Collection[int] = ()
+        """The positions of those that the model needs as integers, and MXNet's give as floats."""
         self._had_samples: dict[tuple[str, Path], bool] = {}
 
     def read(self, inputs: Mapping[str, Any], rows: int | None) -> dict[str, ArrayTree]:
@@ -163,6 +181,14 @@ class TreeReader:
             tops = [_unpacked(value) if self.whole else [value] for value in inputs.values()]
             rows = _count_rows([top for each in tops for top in each])
         return {name: self._tree(name, value, rows) for name, value in inputs.items()}
+
+    def named(self, names: Sequence[str], arrays: Sequence[Any]) -> NamedArrays:
+        """A `DataBatch`'s arrays, under these names if they have one each."""
+        if len(set(names)) < len(arrays):
+            names = [f"array{position}" for position in range(len(arrays))]
+        wanted = self.integer_arrays
+        typed = (as_tensor(a).long() if at in wanted else a for at, a in enumerate(arrays))
+        return NamedArrays(zip(names, typed, strict=False))
 
     @staticmethod
     def as_tensors(value: Any) -> Any:

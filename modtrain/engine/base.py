@@ -151,6 +151,13 @@ class Engine(ABC):
         """What each step runs within, and whatever else reads or writes the replicas."""
         return _PLAINLY
 
+    def end_step(self) -> None:  # noqa: B027
+        """A script that steps by hand may next use its model, which has to be where it was."""
+
+    def measuring(self) -> AbstractContextManager[None]:
+        """What a metric's update runs within."""
+        return _PLAINLY
+
     def forwarding(
         self, broadcast: Broadcast, grad_req: Mapping[str, str] | None
     ) -> AbstractContextManager[None]:

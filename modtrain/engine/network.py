@@ -11,6 +11,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -39,6 +40,9 @@ _PROBE_ROWS = (2, 3)
 
 # A model that has taken this many lengths or sizes of image is trusted with any other.
 _PROBED_SIZES = 4
+
+# How many choices of integers among a batch's arrays are tried: all, for five arrays.
+_MOST_TYPINGS = 32
 
 LossPlacement = Literal["each device", "gathered", "unsplit"]
 """Where the loss is computed: on each shard, on the first device from all shards' outputs, or with
@@ -198,6 +202,7 @@ class NetworkEngine(Engine):
                 self.is_probed = probes[0][1].outputs.keys() == probes[-1][1].outputs.keys()
                 self.output_names[:], self._layers = probes[0][1].outputs, probes[0][1].layers
             else:
+                self._find_integer_arrays(data[0].name)
                 self._with_fitting_types(shapes, self._start)
         except ShapeError as error:
             inputs = " and ".join(f"'{name}' of shape {shape}" for name, shape in shapes.items())
@@ -256,6 +261,16 @@ class NetworkEngine(Engine):
             weights = (w._replace(role="fixed") if w.name in fixed else w for w in layer.weights)
             layers.append(layer._replace(weights=tuple(weights)))
         return Summary(layers)
+
+    def _find_integer_arrays(self, name: str) -> None:
+        """With `loss="model"`, do for a `DataBatch` what `_with_fitting_types` does for inputs."""
+        typings = TreeType.of(self._hints[name]).typings() if self.trees.whole else ()
+        for positions, tree in itertools.islice(typings, _MOST_TYPINGS):
+            with suppress(Exception):
+                self._start(((name, tree),))
+                self._probe_loss(((name, tree),), ShardForm(2))
+                self.trees.integer_arrays, self._hints[name] = positions, tree
+                return
 
     def _unprobed_plan(self, inputs: Mapping[str, Shape], rows: int) -> ShapePlan:
         arrays = [name for name in inputs if not self._is_tree(name)]

@@ -23,6 +23,9 @@ class Scored(dict[str, Tensor]):
         super().__init__(outputs)
         self.loss, self.weight = loss, weight
 
+    def __bool__(self) -> bool:
+        return True  # A model may return its loss alone.
+
 
 class _LogLoss(StreamingMetric):
     """The mean of -log(p) over the labels that are not ignored."""

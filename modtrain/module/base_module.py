@@ -247,8 +247,9 @@ class BaseModule:
         """The outputs for every sample of `eval_data`, in order; or of one array, taken as a batch.
 
         Each output is joined along its batch axis, and a lone one is returned bare unless
-        `always_output_list`. One that a model gives as a list of samples stays one. Without
-        `merge_batches`, it is a list of outputs for each batch.
+        `always_output_list`. One whose length varies, or that a model gives as a list, is a list
+        with an entry for each sample. Without `merge_batches`, it is a list of outputs for each
+        batch.
         """
         if is_array(eval_data) and not hasattr(eval_data, "provide_data"):
             return self.predict([DataBatch([eval_data])], always_output_list=True)[0]

@@ -90,7 +90,6 @@ class DataParallelExecutorGroup(DataParallel):
         reshape: bool = False,
     ) -> None:
         """Bind for this global batch: on the group's own arrays if `reshape`, else on new ones."""
-        replicas = self.replicas if reshape else None
         if shared_group is not None and not reshape:
             theirs, count = shared_group, len(self.contexts)
             if theirs.contexts[:count] != self.contexts or theirs.engine.name != self.engine.name:
@@ -98,10 +97,11 @@ class DataParallelExecutorGroup(DataParallel):
                     f"cannot share parameters on {theirs.contexts} (engine {theirs.engine.name!r}) "
                     f"with a module on {self.contexts} (engine {self.engine.name!r})"
                 )
-            replicas = theirs.replicas[:count]
             self.engine.share_with(theirs.engine)
         with self.engine.in_call():
-            self.bind(as_descs(data_shapes), as_descs(label_shapes), replicas)
+            self.bind(
+                as_descs(data_shapes), as_descs(label_shapes), self if reshape else shared_group
+            )
 
     def reshape(self, data_shapes: Sequence[Any], label_shapes: Sequence[Any] | None) -> None:
         """Bind for another global batch, keeping the parameters."""
@@ -259,7 +259,7 @@ class DataParallelExecutorGroup(DataParallel):
         """The flat sum of all devices' gradients, on the first device."""
         self.require_gradients()
         self.replicas[0].gradients(flat=True)
-        return GradientReducer(self._communicator).over_devices(self.replicas).buffers[0]
+        return GradientReducer(self.communicator).over_devices(self.replicas).buffers[0]
 
     def broadcast_params(self) -> None:
         """Give every device the first one's parameters."""

@@ -412,11 +412,15 @@ class Module(BaseModule):
         draws_apart = workers.size > 1 and self._context[0].device_type != "gpu"
         with random.apart(workers.rank) if draws_apart else _AS_IT_IS:
             self._exec_group.forward(data_batch, is_train)
+        if not (self.for_training if is_train is None else is_train):
+            self._engine.end_step()
 
     def backward(self, out_grads: Any = None) -> None:
         """Compute gradients. Outputs that are not losses need theirs in `out_grads`."""
         self._require("backward", params=True)
         self._exec_group.backward(out_grads)
+        if not self.optimizer_initialized:
+            self._engine.end_step()
 
     def update(self) -> None:
         """All-reduce the gradients over devices and workers, and step unless still accumulating."""
@@ -427,21 +431,24 @@ class Module(BaseModule):
             raise CallOrderError("update() would be undone at the end of `with module.averaged()`")
         with self._engine.stepping(True):
             self._param_update.step(self._exec_group)
+        self._engine.end_step()
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
         """Copies of the last outputs: merged, or for each output a list of one a device."""
         self._require("get_outputs", params=True)
+        self._engine.end_step()
         return self._exec_group.get_outputs(merge_multi_context)
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
         """Copies of the gradients of the data, arranged as in `get_outputs`."""
         self._require("get_input_grads", params=True)
+        self._engine.end_step()
         return self._exec_group.get_input_grads(merge_multi_context)
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         """Add the last outputs to a metric. With `pre_sliced`, `labels` has a list a device."""
         self._require("update_metric", params=True)
-        with self._engine.stepping():
+        with self._engine.measuring():
             self._exec_group.update_metric(eval_metric, labels, pre_sliced)
 
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:

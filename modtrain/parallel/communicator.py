@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _cuda
-from .._distributed import ProcessGroup, Wait
+from .._distributed import SINGLE_PROCESS, ProcessGroup, Wait
 from .._torch_private import foreach
 from ..engine.replica import Arrays, FlatArrays, Replica
 from ..errors import ModtrainWarning, ParameterError
@@ -20,9 +21,15 @@ class Communicator:
     The first device speaks for its process. Distinct GPUs use NCCL, and are never waited for.
     """
 
-    def __init__(self, devices: Sequence[torch.device], process_group: ProcessGroup) -> None:
-        self.process_group = process_group
-        self._on_nccl = list(devices) if len(devices) > 1 and _nccl_works(devices) else []
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.process_group = SINGLE_PROCESS
+        self._devices = list(devices)
+
+    def across(self, process_group: ProcessGroup) -> "Communicator":
+        """One for the same devices, and for these processes."""
+        other = Communicator(self._devices)
+        other.process_group, other._on_nccl = process_group, self._on_nccl
+        return other
 
     def reduce(self, buffers: Sequence[Tensor], total: Tensor) -> None:
         """Put this process's sum into `total`, on the first device. The others stay the same."""
@@ -47,6 +54,10 @@ class Communicator:
         else:
             for other in buffers[1:]:
                 other.copy_(buffers[0])
+
+    @cached_property
+    def _on_nccl(self) -> list[torch.device]:
+        return self._devices if len(self._devices) > 1 and _nccl_works(self._devices) else []
 
     def _uses_nccl(self, buffers: Sequence[Tensor]) -> bool:
         # A module that has borrowed an optimizer may have fewer devices, or others.

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._cuda import to_device
-from .._distributed import SINGLE_PROCESS, ProcessGroup
+from .._distributed import ProcessGroup
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, is_array, read_batch
 from ..batch.rows import count_rows, shard_shapes, split_rows
@@ -86,12 +86,14 @@ class DataParallel:
         """If set, it is given a lone device's gradients as they come, to spare their memory."""
         self._network = engine if isinstance(engine, NetworkEngine) else None
         self._loss: BatchLoss | None = None
+        self.communicator: Communicator
         self._cache: ExecutorCache
 
     def bind(
-        self, data: list[DataDesc], labels: list[DataDesc], replicas: list[Replica] | None
+        self, data: list[DataDesc], labels: list[DataDesc], shared: DataParallel | None
     ) -> None:
-        """Bind for this global batch: on `replicas`, or else on new ones."""
+        """Bind for this global batch: on new replicas, or those of `shared`, which may be this."""
+        replicas = shared.replicas[: len(self.contexts)] if shared else None
         inputs = InputSpec.described_by(data, labels, self._label_names)
         inputs = replace(inputs, trees=self.engine.trees)
         shapes = {desc.name: desc.shape for desc in (*data, *labels)}
@@ -100,7 +102,7 @@ class DataParallel:
         rows = split_rows(count_rows(shapes, inputs), self.workload)
         usual = [shard_shapes(shapes, inputs, count or max(rows)) for count in rows]
         # The same shapes keep their executors, which may have been compiled by now.
-        if replicas is self.replicas and (inputs, usual) == (self.inputs, self._cache.usual):
+        if shared is self and (inputs, usual) == (self.inputs, self._cache.usual):
             cache = self._cache
         else:
             cache = ExecutorCache(
@@ -120,6 +122,7 @@ class DataParallel:
         self.engine.replicas = self.replicas
         self.bound_descs, self.bound_rows, self.batch_size = (data, labels), rows, sum(rows)
         self.devices = [replica.device for replica in self.replicas]
+        self.communicator = shared.communicator if shared else Communicator(self.devices)
         self.row_flow = self.execs[0].plan.rows
         self.split = cache.split((False, [(0, [desc.shape for desc in (*data, *labels)])]))
         """Of the last batch, or else of the bound one."""
@@ -137,7 +140,7 @@ class DataParallel:
             split, check_labels = self._scatter(data_batch, is_train)
             grad_req = split.first.grad_req if is_train else None
             self._last_pass = None
-            with engine.forwarding(self._broadcast, grad_req):
+            with engine.forwarding(self.communicator.broadcast, grad_req):
                 for device, executor in split.executors.items():
                     for hook in self.hooks:
                         hook(device, executor, is_train)
@@ -194,7 +197,7 @@ class DataParallel:
         """Leave the gradients of a step in which only other processes have rows."""
         with self.engine.stepping(True):
             self.engine.wait()
-            with self.engine.forwarding(self._broadcast, self.execs[0].grad_req):
+            with self.engine.forwarding(self.communicator.broadcast, self.execs[0].grad_req):
                 self._loss = None
             for executor in self.execs:
                 executor.replica.start_backward()
@@ -275,7 +278,7 @@ class DataParallel:
 
     def share_weights(self) -> None:
         """The first device's have changed: give them to the others, and to the user's model."""
-        self.engine.send_weights(self._broadcast)
+        self.engine.send_weights(self.communicator.broadcast)
         self.engine.show_weights()
 
     def sync_params(self, communicator: Communicator) -> None:
@@ -476,24 +479,18 @@ class DataParallel:
             raise CallOrderError("there are no outputs yet: call forward() first")
         return self.split
 
-    @cached_property
-    def _communicator(self) -> Communicator:
-        return Communicator(self.devices, SINGLE_PROCESS)
-
-    def _broadcast(self, buffers: Sequence[Tensor]) -> None:
-        self._communicator.broadcast(buffers)
-
     def _read_aux(self) -> list[Tensors]:
         """Copies on the host, for each device."""
-        self.engine.wait()
-        return [
-            {n: t.clone() for n, t in replica.aux.on_host().items()} for replica in self.replicas
-        ]
+        with self.engine.stepping():
+            self.engine.wait()
+            held = [replica.aux.on_host() for replica in self.replicas]
+        return [{name: state.clone() for name, state in own.items()} for own in held]
 
     def _write_aux(self, values: Sequence[Mapping[str, Tensor]]) -> None:
-        for replica, own in zip(self.replicas, values, strict=True):
-            replica.load_states(own)
-        self.engine.show_weights()
+        with self.engine.stepping():
+            for replica, own in zip(self.replicas, values, strict=True):
+                replica.load_states(own)
+            self.engine.show_weights()
 
     def _by_name(self, flat: Tensor) -> FlatArrays:
         """A device's states, from the flat buffer in which version 1 of the format has them."""

@@ -26,7 +26,7 @@ from ..optimizer.pytorch import TorchOptimizer
 from ..optimizer.separate import SeparateUpdater
 from ..optimizer.transforms import DynamicLossScale, clip_by_global_norm
 from .averaging import ModelAverage
-from .communicator import Communicator, GradientReducer
+from .communicator import GradientReducer
 from .data_parallel import DataParallel
 from .optimizer_config import DEFAULT_OPTIMIZER_PARAMS, OptimizerConfig, is_instance
 
@@ -77,7 +77,7 @@ class ParameterUpdate:
         options: UpdateOptions,
     ) -> None:
         self.options = options
-        self.communicator = Communicator(model.devices, process_group)
+        self.communicator = model.communicator.across(process_group)
         self.config = OptimizerConfig(optimizer, settings, model, self._mean_rescale(model))
         self.optimizer = self.config.optimizer
         self.inspectors: list[Callable[[Gradients], None]] = []

@@ -116,7 +116,10 @@ class Trainer:
             raise ValueError(f"no worker's source gave a batch in epoch {run.epoch}")
         if self._is_accumulating():
             parts = self._module._model_parts()
-            with ParameterUpdate.jointly([part.update for part in parts]):
+            with ExitStack() as stack:
+                for part in parts:
+                    stack.enter_context(part.model.engine.stepping(True))
+                stack.enter_context(ParameterUpdate.jointly([part.update for part in parts]))
                 for part in parts:
                     part.update.flush(part.model)
             self._end_step()

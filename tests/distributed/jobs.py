@@ -161,6 +161,13 @@ def networks(folder, store):
     return {kind: segmenters.fit(kind, own, store) for kind in ("flax", "torch")}
 
 
+def losses(folder, store):
+    from tests.distributed import own_losses
+
+    own = slice(2 * store.rank, 2 * store.rank + 2)
+    return {name: own_losses.fit(name, own, store) for name in own_losses.CASES}
+
+
 def draws(folder, store):
     """What two workers that are seeded alike draw in a step, and after it."""
     context = mx.Context(sys.argv[3], store.rank)

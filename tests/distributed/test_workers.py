@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import modtrain as mx
 from modtrain.errors import ModtrainWarning, UnsupportedError, WorkerError
@@ -61,6 +62,18 @@ def test_flax_and_pytorch_models_weigh_workers_by_their_valid_labels(jax, tmp_pa
         assert_same_weights(first[kind][0], expected)
         assert_same_weights(second[kind][0], first[kind][0], tolerance=0)
         assert first[kind][1] == [pytest.approx(record, rel=1e-5) for record in history]
+
+
+@pytest.mark.model_zoo
+def test_losses_that_know_their_weight_train_as_one_loop_over_all_rows(tmp_path):
+    from tests.distributed import own_losses
+
+    first, second = torchrun("losses", tmp_path)
+    for name in own_losses.CASES:
+        expected, record = own_losses.by_hand(name)
+        for found, history in (first[name], second[name]):
+            torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+            assert {key: history[0][key] for key in record} == pytest.approx(record, rel=1e-5)
 
 
 def assert_own_masks_and_one_model(first, second):

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
-from tests.models import assert_same_weights, weights
+from tests.models import assert_same_weights, samples, weights
 from tests.networks import assert_same_model, fit_on, mlp, vectors
-from tests.runs import Killed, dies_at, long_run, shuffled
+from tests.runs import Killed, dies_at, long_run
 
 pytestmark = pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning")
 
@@ -47,7 +47,8 @@ def test_validation_uses_them_and_a_mask_of_infinities_stays_one():
 
 def test_they_resume_bit_for_bit(tmp_path):
     def run(*callbacks):
-        return long_run(*callbacks, ema=0.8, eval_data=shuffled(8), eval_metric="ce")[1]
+        settings = {"ema": 0.8, "eval_data": [samples(8, (3, 8, 8))], "eval_metric": "ce"}
+        return [record["val-cross-entropy"] for record in long_run(*callbacks, **settings)[1]]
 
     with pytest.raises(Killed):
         run(mx.callback.Checkpoint(tmp_path, every=1), dies_at(9))

@@ -68,16 +68,31 @@ def contrastive(out, y):
     return F.cross_entropy(left @ right.T * 3, torch.arange(len(out), device=out.device))
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("split", [None, (0, 8, 1)])
 @pytest.mark.parametrize("loss", [contrastive, masked, lambda out, y: (out - y).norm()])
-def test_any_other_loss_gets_the_outputs_of_all_devices(loss, split, precision):
+def test_any_other_loss_gets_the_outputs_of_all_devices(loss, split):
     expected, losses = trained_by_hand(model := mlp(), VALUES, loss)
     source = [as_list(x.numpy(), y.numpy(), split) for x, y in VALUES] if split else VALUES
-    module = fit_on(3, model, source, loss, {"precision": precision})
-    tolerance = 1e-5 if precision == "float32" else 0.02
-    assert_same_model(model, expected, tolerance)
-    assert module.history[0]["train-loss"] == pytest.approx(np.mean(losses), rel=tolerance)
+    module = fit_on(3, model, source, loss)
+    assert_same_model(model, expected)
+    assert module.history[0]["train-loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_in_float16_its_gradients_are_scaled_on_their_way_back(devices):
+    def faint(out, y):
+        return masked(out, y) * 1e-7  # Unscaled, they would be zeros.
+
+    def optimizer(parameters):
+        return torch.optim.SGD(parameters, lr=1e6)
+
+    expected = copy.deepcopy(model := mlp())
+    own_loop(
+        expected, VALUES, lambda m, b: faint(m(b[0]), b[1]), [optimizer(expected.parameters())]
+    )
+    settings = {"optimizer": "sgd", "optimizer_params": {"learning_rate": 1e6}}
+    fit_on(devices, model, VALUES, faint, {"precision": "float16"}, **settings)
+    assert_same_model(model, expected, 2e-3)
 
 
 @pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), nn.CrossEntropyLoss(reduction="sum")])
@@ -89,7 +104,7 @@ def test_the_reported_loss_is_one_devices_even_if_a_shard_has_no_label(loss):
 
 
 class Paired(nn.Module):
-    """Beside its rows it returns a temperature, rows on axis 1, and an output that no loss reads."""
+    """It returns rows on axis 1, a temperature, and an output that no loss reads."""
 
     def __init__(self):
         super().__init__()

@@ -13,6 +13,7 @@ from .streams import Stream, current_stream
 _COUNT = 4
 _STREAMS = [Stream.made_by_a_library(gpu) for gpu in range(MOST_GPUS)]
 _all_devices, _from_dlpack = jax.local_devices, torch.from_dlpack
+_numpy = torch._C.TensorBase.numpy
 
 
 def install():
@@ -34,7 +35,10 @@ def _to_jax(tensor):
     tensor.__dlpack__(stream=stream.cuda_stream)  # PyTorch's own checks, and its event.
     memory.use(stream, read=[tensor])
     with thread.having(is_simulating=True), torch._C.DisableTorchFunction():
-        values = torch._C.TensorBase.numpy(tensor).copy()
+        if tensor.dtype is torch.bfloat16:  # NumPy has no such type of its own.
+            values = _numpy(tensor.view(torch.int16)).view(jax.numpy.bfloat16).copy()
+        else:
+            values = _numpy(tensor).copy()
     return jax.device_put(values, _devices(backend="gpu")[gpu])
 
 

@@ -38,17 +38,23 @@ PLANNED = {
         "metric.custom:CustomMetric.update",
         "metric.distributed:_Relay._hold",
         "metric.torchmetrics:TorchMetric.update",
+        "metric.torchmetrics:TorchMetric.get",
     ],
     "MXNet's streams can be joined to PyTorch's only through the host": [
         "engine.mxnet:MXNetEngine.wait",
         "engine.mxnet:MXNetExecutor.forward",
         "engine.mxnet:MXNetExecutor.backward",
         "ndarray.interop:to_mxnet",
-        "optimizer.flat:MXNetParameters.__enter__",
-        "optimizer.flat:MXNetParameters.__exit__",
+        "optimizer.separate:MXNetParameters.__enter__",
+        "optimizer.separate:MXNetParameters.__exit__",
         "ndarray.foreign:_from_mxnet",
     ],
     "a DALI pipeline's raw output is copied before its next run": ["_cuda:copy_and_wait"],
+    "a script steps a model by hand that lies on another device": [
+        "engine.torch.nn.placement:Placement.move_to",
+        "engine.torch.nn.placement:Placement.move_back",
+        "engine.torch.nn.mirrors:Mirrors.copy_all",
+    ],
     "setting up, once": [
         "parallel.executor_cache:ExecutorCache.executor",
         "module.module:Module.bind",
@@ -56,6 +62,7 @@ PLANNED = {
         "optimizer.rules:placed",
         "engine.torch.executor:TorchExecutor._set_up",
         "parallel.loss_placement:place_loss",
+        "parallel.communicator:_nccl_works",
     ],
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -131,12 +131,15 @@ class JaxEngine(NetworkEngine):
             if self._calls == 0 and self._has_new_weights:
                 self._give_back()
 
-    @contextmanager
-    def stepping(self, training: bool | None = None) -> Iterator[None]:
-        """Torch keeps to one thread: its others would spin after each kernel, on XLA's cores."""
+    def stepping(self, training: bool | None = None) -> AbstractContextManager[None]:
         if self.replicas and (edited := self.flax.edited()):
             self.wait()
             _write(self.replicas, _as_tensors(edited))
+        return self.measuring()
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Torch keeps to one thread: its others would spin after each kernel, on XLA's cores."""
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

@@ -1,4 +1,4 @@
-"""A Flax model is called as its author would, stays current, and has one device's loss on several."""
+"""A Flax model is called as its author would, stays current, and keeps its loss whole."""
 
 import jax
 import jax.numpy as jnp

@@ -93,6 +93,9 @@ class TorchNetworkEngine(NetworkEngine):
     def stepping(self, training: bool | None = None) -> AbstractContextManager[None]:
         return self.live_model.stepping(training)
 
+    def end_step(self) -> None:
+        self.live_model.end_step()
+
     def forwarding(
         self, broadcast: Broadcast, grad_req: Mapping[str, str] | None
     ) -> AbstractContextManager[None]:

@@ -1,5 +1,6 @@
 """The user's `torch.nn.Module` while a module works on it."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -33,7 +34,7 @@ class LiveModel:
         self._mirrors: Mirrors | None = None
         self._shared: LiveModel | None = None
         self._widens: bool | None = None
-        self._is_taken = False
+        self._is_taken = self._is_back = self._has_advised = False
         self._calls = 0
 
     @property
@@ -83,7 +84,26 @@ class LiveModel:
     def stepping(self, training: bool | None = None) -> AbstractContextManager[None]:
         if not self._is_taken:
             self._take()
+        elif self._is_back:
+            self._move()
         return self.modes.held(training)
+
+    def end_step(self) -> None:
+        """Outside a call, move it back; unless a script holds arrays on the device's memory."""
+        if self._calls or not self.placement.is_away or self._has_live_arrays():
+            return
+        if not self._has_advised and self.device is not None and self.device.type == "cuda":
+            self._has_advised = True
+            logging.getLogger("modtrain").warning(
+                "the model is copied to %s and back in each step. Move it there first, with "
+                "model.to(...), or train it with fit().",
+                self.device,
+            )
+        self.placement.move_back()
+        self._is_back = True
+
+    def _has_live_arrays(self) -> bool:
+        return any(replica.has_live_arrays for replica in (self._shared or self).replicas)
 
     def forwarding(
         self, broadcast: Broadcast, grad_req: Mapping[str, str] | None
@@ -127,6 +147,7 @@ class LiveModel:
         home = next((param.device for param in self.model.parameters()), torch.device("cpu"))
         widens = self._would_widen() if self._widens is None else self._widens
         self.placement.move_to(self.device or home, widen=widens)
+        self._is_back = False
 
     def _would_widen(self) -> bool:
         """A small step would be lost on weights in half precision. Frozen ones take no steps."""

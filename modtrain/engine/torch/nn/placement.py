@@ -28,6 +28,10 @@ class Placement:
         self._homes: dict[str, tuple[torch.device, torch.dtype]] = {}
         self._left: Any = WeakIdKeyDictionary()
 
+    @property
+    def is_away(self) -> bool:
+        return bool(self._homes)
+
     def move_to(self, device: torch.device, *, widen: bool) -> None:
         """With `widen`, what is in half precision becomes float32."""
         places = {}

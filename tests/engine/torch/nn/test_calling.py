@@ -145,6 +145,7 @@ def test_its_logits_serve_metrics_and_predictions_and_padding_is_left_out():
         "accuracy": (logits.argmax(1) == y).double().mean(),
         "loss": F.cross_entropy(logits, y),
     }
+    wanted = {name: value.item() for name, value in wanted.items()}
     assert dict(module.score(source, ["acc", "loss"])) == pytest.approx(wanted, rel=1e-5)
     for batches in (source, [{"x": x}]):
         np.testing.assert_allclose(module.predict(batches).asnumpy(), logits, atol=1e-6)
@@ -275,12 +276,11 @@ def test_an_array_with_other_rows_than_the_batch_is_not_split_in_silence():
 
 
 def test_outputs_of_varying_length_are_not_joined_but_listed():
-    module = mx.mod.Module(nn.Embedding(9, 4), context=cpus(2))
+    module = mx.mod.Module(model := nn.Embedding(9, 4), context=cpus(2))
     batches = [(torch.randint(9, (2, length)),) for length in (3, 5)]
-    with pytest.raises(
-        ShapeError, match=r"\(2, 3, 4\) in one batch and \(2, 5, 4\).*merge_batches=False"
-    ):
-        module.predict(batches)
+    samples = [tokens for (batch,) in batches for tokens in batch]
+    for found, tokens in zip(module.predict(batches), samples, strict=True):
+        np.testing.assert_array_equal(found.asnumpy(), model(tokens).detach())
     assert [out.shape for (out,) in module.predict(batches, merge_batches=False)] == [
         (2, 3, 4),
         (2, 5, 4),

@@ -76,6 +76,25 @@ def test_the_users_optimizer_goes_on_before_and_after_fit(devices):
     assert_same_model(model, expected)
 
 
+@on_devices
+def test_a_script_that_steps_by_hand_finds_its_model_current_and_in_its_place(devices):
+    expected = copy.deepcopy(model := mlp().eval())
+    module = mx.mod.Module(model, loss="cross_entropy", context=cpus(devices))
+    module.bind([("data", (7, 6))], [("softmax_label", (7,))])
+    module.init_optimizer(optimizer=sgd)
+    optimizers = [sgd(expected.parameters())]
+    for batch in BATCHES:
+        module.forward(batch)
+        module.get_outputs()
+        module.backward()
+        module.update()
+        own_loop(expected, [batch], classify, optimizers)
+        for each in (model, expected):
+            each[0].weight.data.mul_(0.9)
+        torch.testing.assert_close(model(batch[0]), expected(batch[0]))
+        assert not model.training
+
+
 def test_within_averaged_the_model_is_the_average():
     model, seen = mlp(), []
     module = fit_on(
@@ -98,7 +117,10 @@ def test_load_params_reaches_the_model_at_once_or_not_at_all(tmp_path):
     found = torch.from_numpy(module.predict(BATCHES[:1]).asnumpy())
     torch.testing.assert_close(found, trained.eval()(BATCHES[0][0]))
 
-    for other, error in [(mlp(nn.BatchNorm1d(8), outputs=3), ShapeError), (mlp(), ParameterError)]:
+    for other, error in [
+        (mlp(nn.BatchNorm1d(8), outputs=3), ShapeError),
+        (mlp(nn.BatchNorm1d(8), nn.Tanh()), ParameterError),
+    ]:
         before = copy.deepcopy(other)
         with pytest.raises(error):
             mx.mod.Module(other).load_params(path)
@@ -187,7 +209,7 @@ def test_what_a_script_does_to_the_model_counts_on_every_device(devices, optimiz
 
 
 class Experts(nn.Module):
-    """Rows with a large first value go to a layer that other batches, or other shards, never use."""
+    """Rows with a large first value go to a layer that other batches and shards do not use."""
 
     def __init__(self):
         super().__init__()

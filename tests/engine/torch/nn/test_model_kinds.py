@@ -311,12 +311,11 @@ CHANGES = {
     "a new parameter": lambda model: setattr(model.fc, "bias", nn.Parameter(torch.ones(4))),
     "another layer": lambda model: setattr(model, "drop", nn.Tanh()),
     "another forward": lambda model: setattr(model.drop, "forward", torch.sin),
-    "a layer in eval mode": lambda model: model.norm.eval(),
+    "a layer in eval mode": lambda model: model.norm.eval().requires_grad_(False),
     "tuples": lambda model: vars(model.conv).update(dilation=(2, 2), padding=(1, 1)),
 }
 
 
-@pytest.mark.filterwarnings("ignore:'norm' has trainable weights")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_replayed_run_follows(change):
     trained = fit(model := Convnet(batch_norm=True), BATCHES[:4], 1, optimizer_params=PLAIN)
