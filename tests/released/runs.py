@@ -1,4 +1,4 @@
-"""Small runs that the release broke off in their second epoch.
+"""Small runs that were broken off in their second epoch.
 
 The files in `runs/` hold only for these definitions: add a run, and never change one. Models are
 smooth, data comes from NumPy's frozen `RandomState`, and every optimizer has state to lose.
@@ -33,6 +33,8 @@ class Run:
     build: Callable
     """Takes a folder for its data, and returns the module, the source and `fit`'s keywords."""
     needs: tuple[str, ...] = ()
+    version: int = 1
+    """That of the stored checkpoint's format."""
     step: int = 8
     """The step of the stored checkpoint."""
     skips_ahead: bool = False
@@ -500,6 +502,24 @@ def torch_optim_groups_random_layer(folder):
 def torch_model_adam_frozen_layer(folder):
     module = mx.mod.Module(network(), loss="cross_entropy", fixed_param_names=["0.bias"])
     return module, arrays(), using("adam") | {"eval_metric": ["acc", "loss"]}
+
+
+@run(version=2)
+def torch_schedulers_averaged_statistics_loss_parts(folder):
+    def loss(output, label):
+        fit, size = nn.functional.cross_entropy(output, label.long()), output.square().mean()
+        return {"loss": fit + 0.1 * size, "fit": fit, "size": size}
+
+    net = network(nn.BatchNorm1d(4, eps=0.1))
+    first = torch.optim.SGD(net[0].parameters(), lr=0.1, momentum=0.9)
+    rest = torch.optim.AdamW(net[1:].parameters(), lr=0.02)
+    schedulers = [
+        torch.optim.lr_scheduler.OneCycleLR(first, 0.2, total_steps=20),
+        torch.optim.lr_scheduler.StepLR(rest, 5, 0.7),
+    ]
+    keywords = {"optimizer": [first, rest], "optimizer_params": {"lr_scheduler": schedulers}}
+    keywords |= {"ema": 0.8, "eval_data": held_out()}
+    return mx.mod.Module(net, loss=loss, context=TWO), arrays(), keywords
 
 
 @run("mxnet", averages_statistics=True)

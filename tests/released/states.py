@@ -1,4 +1,4 @@
-"""MXNet's kind of checkpoint, with a `.states` file, as the release wrote it after three steps."""
+"""MXNet's kind of checkpoint, with a `.states` file, written after three steps."""
 
 import importlib
 
@@ -24,6 +24,14 @@ def of_torch():
     return module, {"optimizer": torch.optim.Adam, "optimizer_params": settings}
 
 
+def of_torch_with_its_scheduler():
+    def cycle(optimizer):
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=8)
+
+    module = mx.mod.Module(network(), loss="cross_entropy")
+    return module, {"optimizer": torch.optim.Adam, "optimizer_params": {"lr_scheduler": cycle}}
+
+
 def of_mxnet():
     optimizer = importlib.import_module("mxnet").optimizer.Adam(0.05, rescale_grad=1 / BATCH)
     return mlp(engine="mxnet"), {"optimizer": optimizer}
@@ -40,10 +48,13 @@ SETUPS = {
     **{name: built_in(name) for name in ("adamw", "adamax", "nadam", "lamb", "ftml", "ftrl")},
     **{name: built_in(name) for name in ("rmsprop", "adagrad", "adadelta", "signum")},
     "torch": of_torch,
+    "torch_scheduler": of_torch_with_its_scheduler,
     "mxnet": of_mxnet,
     "optax": of_optax,
 }
 NEEDS = {"mxnet": ("mxnet",), "optax": ("jax",)}
+# The files' format versions, where they are not 1.
+VERSIONS = {"torch_scheduler": 2}
 
 
 def ready(name):

@@ -1,4 +1,4 @@
-"""What the release wrote leads to the results that the release reached. See `write.py`."""
+"""Stored files lead to the results that their writer reached. See `write.py`."""
 
 import json
 import pickle

@@ -1,8 +1,11 @@
-"""Has the release, commit 5604260, write those of this folder's files that are missing.
+"""Writes those of this folder's files that are missing, and are in the library's format version.
 
-From the repository's root, with a checkout of the release in RELEASE:
+Version 1, the signatures and the pickles come from the release, commit 5604260. From the
+repository's root, with a checkout of the release in RELEASE:
 
     PYTHONPATH=RELEASE python tests/released/write.py
+
+A later version's files are written by the working tree that introduces it.
 
 Run it in the oldest environment first, since newer libraries read older ones' pickles, and then in
 one with JAX. A file that is there is a promise, and is never written again.
@@ -43,12 +46,12 @@ def is_installed(needs):
     return all(map(importlib.util.find_spec, names))
 
 
-def write_runs(scratch):
+def write_runs(scratch, version):
     from tests.released import runs
 
     for name, spec in runs.RUNS.items():
         path = runs.FILES / f"{name}.zip"
-        if path.exists() or not is_installed(spec.needs):
+        if path.exists() or spec.version != version or not is_installed(spec.needs):
             continue
         if spec.dali_version not in (None, importlib.import_module("nvidia.dali").__version__):
             continue
@@ -67,12 +70,14 @@ def write_runs(scratch):
             raise
 
 
-def write_states(scratch):
+def write_states(scratch, version):
     from tests.released import states
 
     for name in states.SETUPS:
         path = HERE / "states" / f"{name}.zip"
-        if path.exists() or not is_installed(states.NEEDS.get(name, ())):
+        if path.exists() or states.VERSIONS.get(name, 1) != version:
+            continue
+        if not is_installed(states.NEEDS.get(name, ())):
             continue
         mx.random.seed(1)
         states.train(module := states.ready(name), states.BATCHES[:3])
@@ -95,22 +100,21 @@ def write_pickles():
 
 
 def main():
-    if Path(mx.__file__).resolve().is_relative_to(HERE.parents[1]):
-        sys.exit("this is the working tree's modtrain: put the release on PYTHONPATH")
+    is_release = not Path(mx.__file__).resolve().is_relative_to(HERE.parents[1])
+    version = 1 if is_release else importlib.import_module("modtrain.checkpoint.archive").VERSION
     print("writing with", mx.__file__)
     # The release has a `tests` of its own, which lacks this folder.
     sys.path.insert(0, str(HERE.parents[1]))
     from tests.released import surface
 
-    if is_installed(["mxnet"]):
-        # Only the release runs this, so its private names stay. MXNet's own import needs np.bool.
+    if is_installed(["mxnet"]):  # Its own import needs np.bool.
         importlib.import_module("modtrain._optional").import_mxnet()
-    if not (HERE / "signatures.txt").exists():
+    if is_release and not (HERE / "signatures.txt").exists():
         (HERE / "signatures.txt").write_text(surface.describe())
     with tempfile.TemporaryDirectory() as scratch:
-        write_runs(Path(scratch))
-        write_states(Path(scratch))
-    if not (HERE / "pickles.zip").exists():
+        write_runs(Path(scratch), version)
+        write_states(Path(scratch), version)
+    if is_release and not (HERE / "pickles.zip").exists():
         write_pickles()
 
 
