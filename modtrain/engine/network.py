@@ -99,6 +99,8 @@ class NetworkEngine(Engine):
         self.arg_names, self.aux_names, self.output_names = [], [], []
         self.is_probed = True
         """Whether its plans tell the outputs' names and batch axes."""
+        self.refuses_zeros = False
+        """If so, it may read lengths, and its outputs' shapes follow from their values."""
         self.loss_placement: LossPlacement | None = None
         """None until a batch has been split between devices."""
         self.gather_axes: dict[str, RowAxis | None] = {}
@@ -125,9 +127,12 @@ class NetworkEngine(Engine):
 
     @abstractmethod
     def dry_pass(
-        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, gradient: bool = False
+        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, is_trial: bool = False
     ) -> DryPass:
-        """Likewise on real `inputs`, which lie on the first device."""
+        """Likewise on real `inputs`, which lie on the first device.
+
+        A trial has the loss's `gradient`, and where it can, constants for random numbers.
+        """
 
     @abstractmethod
     def gathered_loss(
@@ -304,7 +309,13 @@ class NetworkEngine(Engine):
         labels = self.objective.label_names
         has_loss = self.loss and all(n in inputs and not self._is_tree(n) for n in labels)
         counts = [count for count, _ in probes]
-        of_labels = self._plan_labels(inputs, described, counts, outputs) if has_loss else {}
+        try:
+            of_labels = self._plan_labels(inputs, described, counts, outputs) if has_loss else {}
+        except ShapeError:
+            if not self.refuses_zeros:
+                raise
+            self.is_probed = False
+            return self._unprobed_plan(inputs, rows)
         elements = sum(math.prod(shape or ()) for layer in probe.layers for shape in layer.shapes)
         plan = self._unprobed_plan(inputs, rows)
         return replace(

@@ -29,6 +29,8 @@ class Labels(NamedTuple):
     metric: str
     ignored: Collection[float]
     of_logits: bool = False
+    known_axes: dict[Any, int] | None = None
+    """Where the metric has found the classes before, by label."""
 
     @property
     def place(self) -> str:
@@ -51,15 +53,21 @@ class Labels(NamedTuple):
         return move(values, pred)
 
     def class_axis(self, pred: Tensor, axis: int, default: int = 1) -> int:
-        """`axis`, unless it is the metric's `default` and only the other end fits the labels."""
+        """`axis`, unless it is the metric's `default` and only the other end fits the labels.
+
+        Where both fit, as in a batch with as many tokens as classes, it is the one that last did.
+        """
         if axis != default or pred.ndim < 3:
             return axis
-        wanted = [size for size in self.values.shape if size != 1]
+        wanted, fitting = [size for size in self.values.shape if size != 1], []
         for candidate in (axis, -axis):
             rest = list(pred.shape)
             if rest.pop(candidate) > 1 and [size for size in rest if size != 1] == wanted:
-                return candidate
-        return axis
+                fitting.append(candidate)
+        known = {} if self.known_axes is None else self.known_axes
+        if len(fitting) == 1:
+            known[self.name] = fitting[0]
+        return known.get(self.name, axis) if fitting else axis
 
     def per_score_vector(self, pred: Tensor, axis: int) -> Tensor:
         """The labels in the shape that `pred` has without its axis of classes."""

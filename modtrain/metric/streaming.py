@@ -130,7 +130,8 @@ class StreamingMetric(EvalMetric):
             values, pred = as_tensor(label), as_tensor(preds[number])
             if values.numel() or pred.numel():
                 skipped = ignored_in(name, ignored) if ignored else ()
-                stats = self._measure(Labels(values, name, self.name, skipped, logits), pred)
+                axes = vars(self).setdefault("_class_axes", {})  # An old pickle lacks it.
+                stats = self._measure(Labels(values, name, self.name, skipped, logits, axes), pred)
                 readings.append(((number if self._per_output else 0, pred.device), stats))
         return readings
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._trees import leaves_with_paths, map_arrays
 from ..ndarray.interop import as_tensor
 from .base import EvalMetric, as_list
-from .labels import about_model, paired_outputs
+from .labels import Labels, about_model, paired_outputs
 
 __all__: list[str] = []
 
@@ -28,6 +28,7 @@ class TorchMetric(EvalMetric):
 
     def __init__(self, metric: Any) -> None:
         self._whole, self._recent = metric, None
+        self._class_axes: dict[Any, int] = {}
         words = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z]|[A-Z]\d|[A-Z]+$)", "_", type(metric).__name__)
         super().__init__(words.lower(), has_global_stats=True)
 
@@ -82,6 +83,9 @@ class TorchMetric(EvalMetric):
         # MXNet's iterators give classes as floats, and BCE needs them so.
         homes = [type(member).__module__ for member in _members(self._whole)]
         takes_classes = all(home.startswith("torchmetrics.classification") for home in homes)
+        if takes_classes and pred.ndim == label.ndim + 1:
+            axis = Labels(label, "", self.name, (), True, self._class_axes).class_axis(pred, 1)
+            pred = pred.movedim(axis, 1) if pred.ndim > 1 else pred
         return pred, label.round().long() if takes_classes and label.is_floating_point() else label
 
     def _computed(self, metric: Any) -> tuple[list[str], list[float]]:

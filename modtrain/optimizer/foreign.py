@@ -32,7 +32,7 @@ class ForeignOptimizer(Optimizer, ABC):
         """Raise if `end_epoch` will need a key that is not among these."""
 
     def end_epoch(self, record: Mapping[str, Any]) -> None:
-        """`fit` has ended an epoch, with this entry in its history."""
+        """`fit` has ended an epoch, with these latest values; None for any not measured in it."""
 
     @abstractmethod
     def get_state(self) -> Any:

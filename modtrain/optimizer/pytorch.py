@@ -97,10 +97,9 @@ class TorchOptimizer(ForeignOptimizer):
         names = self._names()
         return {
             "states": {
-                names[id(param)]: dict(state)
-                for optimizer in self.optimizers
-                for param, state in optimizer.state.items()
-                if id(param) in names
+                names[id(param)]: state
+                for each in self.optimizers
+                for param, state in _states(each)
             },
             "rates": [self.first_rates, self._rates()],
             "groups": [
@@ -208,6 +207,15 @@ def _made(given: Any, parameters: list[Tensor], settings: dict[str, Any]) -> lis
             "LBFGS needs a closure, but a Module takes each step from one gradient"
         )
     return made
+
+
+def _states(optimizer: torch.optim.Optimizer) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    """Through `state_dict`, which is where a wrapper such as Lookahead shows them."""
+    packed = optimizer.state_dict()
+    for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+        for param, number in zip(group["params"], numbered["params"], strict=True):
+            if number in packed["state"]:
+                yield param, dict(packed["state"][number])
 
 
 def _makes_scheduler(given: Any) -> bool:

@@ -15,10 +15,14 @@ Settings = dict[tuple[Any, ...], Any]
 
 
 def is_torch_scheduler(given: Any) -> bool:
-    """Whether it is one of them, or a list of them."""
+    """Whether it is one of them, or of timm's, or a list of them."""
     if isinstance(given, (list, tuple)):
         return bool(given) and all(map(is_torch_scheduler, given))
-    return isinstance(given, LRScheduler)
+    return isinstance(given, LRScheduler) or _is_timms(given)
+
+
+def _is_timms(scheduler: Any) -> bool:
+    return hasattr(scheduler, "step_update") and hasattr(scheduler, "t_in_epochs")
 
 
 class TorchSchedulers:
@@ -44,7 +48,13 @@ class TorchSchedulers:
                     f"the {type(scheduler).__name__} belongs to another optimizer than the one "
                     "that was passed as optimizer="
                 )
-        self._by_epoch, self._monitor = interval == "epoch", monitor
+        of_timm = [each for each in self._schedulers if _is_timms(each)]
+        if any(hasattr(each, "lr_scheduler") for each in of_timm):
+            raise ValueError("timm's plateau scheduler gets no metric: use ReduceLROnPlateau")
+        units = {"epoch" if each.t_in_epochs else "step" for each in of_timm} | {interval} - {None}
+        if len(units) > 1:
+            raise ValueError("timm's schedulers count as t_in_epochs says, and all have to agree")
+        self._by_epoch, self._monitor = units == {"epoch"}, monitor
         self.first = self._settings()
         self._steps = max((getattr(each, "last_epoch", 0) for each in self._schedulers), default=0)
 
@@ -56,11 +66,13 @@ class TorchSchedulers:
             self._step()
 
     def end_epoch(self, record: Mapping[str, Any]) -> None:
+        """`record` has None for a metric that this epoch has not measured."""
         if self._by_epoch:
             self._step()
         for scheduler in self._schedulers:
-            if isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step(record[self._watched(scheduler.mode, record)])
+            is_plateau = isinstance(scheduler, ReduceLROnPlateau)
+            if is_plateau and (value := self._value(scheduler.mode, record)) is not None:
+                scheduler.step(value)
 
     def check_metrics(self, keys: Iterable[str]) -> None:
         for scheduler in self._schedulers:
@@ -86,8 +98,13 @@ class TorchSchedulers:
             # Of a step before the optimizer's first, which has overflowed or was in an earlier run.
             warnings.filterwarnings("ignore", "Detected call of")
             for scheduler in self._schedulers:
-                if not isinstance(scheduler, ReduceLROnPlateau):
+                if _is_timms(scheduler):
+                    (scheduler.step if self._by_epoch else scheduler.step_update)(self._steps)
+                elif not isinstance(scheduler, ReduceLROnPlateau):
                     scheduler.step()
+
+    def _value(self, mode: str, record: Mapping[str, Any]) -> float | None:
+        return record[self._watched(mode, record)]
 
     def _settings(self) -> Settings:
         kinds = {(number,): type(each).__name__ for number, each in enumerate(self._schedulers)}

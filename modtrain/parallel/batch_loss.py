@@ -157,7 +157,7 @@ def join_outputs(
                 piece * (count / sum(rows)) for piece, count in zip(pieces, rows, strict=True)
             )
         try:
-            return torch.cat(list(pieces), axis.axis if axis else 0)
+            return (axis or RowAxis(0)).join(pieces, rows)
         except (RuntimeError, IndexError):
             raise ShapeError(
                 f"the loss needs the output '{name}' of all devices, but its shapes {shapes} "

@@ -32,7 +32,7 @@ from .batch_loss import BatchLoss, GatheredLoss, ShardLosses, join_inputs
 from .communicator import Communicator
 from .executor_cache import ExecutorCache
 from .label_check import LabelCheck
-from .loss_placement import place_loss
+from .loss_placement import LossPlacer
 from .model_errors import on_device
 from .scatter_gather import BatchSplit, Tensors, unpack
 
@@ -85,6 +85,7 @@ class DataParallel:
         self.gradient_sink: GradientSink | None = None
         """If set, it is given a lone device's gradients as they come, to spare their memory."""
         self._network = engine if isinstance(engine, NetworkEngine) else None
+        self._placer = self._network and LossPlacer(self._network)
         self._loss: BatchLoss | None = None
         self.communicator: Communicator
         self._cache: ExecutorCache
@@ -332,7 +333,7 @@ class DataParallel:
             "carried": [replica.carried for replica in self.replicas],
         }
         if network := self._network:
-            axes = {name: axis and axis.axis for name, axis in network.gather_axes.items()}
+            axes = {name: axis and tuple(axis) for name, axis in network.gather_axes.items()}
             state["loss"] = {"placement": network.loss_placement, "axes": axes}
         return state
 
@@ -349,7 +350,7 @@ class DataParallel:
         ):
             network.loss_placement = loss["placement"]
             network.gather_axes = {
-                n: None if a is None else RowAxis(a) for n, a in loss["axes"].items()
+                n: None if a is None else RowAxis(*a) for n, a in loss["axes"].items()
             }
             self._cache.forget_split()
         self.load_executors_state_dict(state["executors"])
@@ -415,15 +416,14 @@ class DataParallel:
         return split, later
 
     def _has_placed_loss(self, split: BatchSplit, shards: Sequence[Tensors]) -> bool:
-        """Do so, if this is the first batch with a loss that is split."""
-        network, executors = self._network, split.executors
-        if network is None or network.loss_placement or len(executors) < 2:
+        """Whether this batch has decided where the loss of a split batch is computed."""
+        placer, executors = self._placer, split.executors
+        if not placer or len(executors) < 2 or placer.is_settled or not split.first.has_labels:  # type: ignore[attr-defined]
             return False
-        if has_labels := split.first.has_labels:  # type: ignore[attr-defined]
-            by_executor: Any = {executor: shards[device] for device, executor in executors.items()}
-            place_loss(network, by_executor, self.inputs, self.execs[0])  # type: ignore[arg-type]
+        by_executor: Any = {executor: shards[device] for device, executor in executors.items()}
+        if is_changed := placer.review(by_executor, self.inputs, self.execs[0]):  # type: ignore[arg-type]
             self._cache.forget_split()
-        return has_labels
+        return is_changed
 
     def _loss_of(self, split: BatchSplit, training: bool) -> BatchLoss | None:
         executors: list[Any] = list(split.executors.values())

@@ -1,12 +1,13 @@
 """Choosing where a loss of the user's is computed, once a batch is split between devices.
 
 Its outputs are gathered if that gives it all that it reads. A model's own loss cannot be, and has
-to be a weighted mean over the shards. That is tried on a few rows of the first batch, and if it is
-not, one device runs each batch whole.
+to be a weighted mean over the shards. That is tried on a few rows of the first batch, and of each
+later one that leaves labels out in a new way. If it is not, one device runs each batch whole.
 """
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from ..engine.transfer import fill
 from ..errors import ModtrainWarning
 from ..symbol.rows import RowAxis
 from .batch_loss import join_inputs, join_outputs
+from .markers import Markers
 
 # How many rows of the first two shards are tried. They differ, so that a wrong weight shows.
 _TRIAL_ROWS = (5, 3)
@@ -30,30 +32,57 @@ _TRIAL_ROWS = (5, 3)
 _EXACT, _ROUGH = 1e-4, 2e-2
 
 
-def place_loss(
-    engine: NetworkEngine,
-    shards: Mapping[NetworkExecutor, Mapping[str, Any]],
-    inputs: InputSpec,
-    first: NetworkExecutor,
-) -> None:
-    """Set the `loss_placement` of `engine`, from each executor's shard. `first` is on device 0."""
-    usual: LossPlacement = "gathered" if engine.gathers_loss else "each device"
-    if engine.loss_decomposes:
-        engine.loss_placement = usual
-        return
-    try:
-        engine.loss_placement = _Trial(engine, shards, inputs, first).choose(usual)
-    except Exception:  # The batch itself is about to meet that error, or else to do without.
-        engine.loss_placement = usual
-    if engine.runs_unsplit:
-        warnings.warn(
-            "the loss of a batch is not the weighted mean of its shards' losses, and it cannot be "
-            f"computed from gathered outputs. So each batch runs whole on {first.replica.context}, "
-            "unless it comes as a list for the devices. To use all devices, say with loss_weight= "
-            "what the loss is a mean over, or return all that a loss= function reads as outputs.",
-            ModtrainWarning,
-            stacklevel=2,
+Shards = Mapping[NetworkExecutor, Mapping[str, Any]]
+Picks = Mapping[NetworkExecutor, Sequence[int]]
+
+
+class LossPlacer:
+    """Sets the `loss_placement` of `engine`."""
+
+    def __init__(self, engine: NetworkEngine) -> None:
+        self._engine, self._markers = engine, Markers()
+
+    @property
+    def is_settled(self) -> bool:
+        placement = self._engine.loss_placement
+        return placement is not None and (
+            placement != "each device" or self._engine.loss_decomposes
         )
+
+    def review(self, shards: Shards, inputs: InputSpec, first: NetworkExecutor) -> bool:
+        """Returns whether this batch has changed it. `first` is on device 0."""
+        engine, before = self._engine, self._engine.loss_placement
+        # After an error, the batch itself is about to meet that, or else to do without.
+        if before is None:
+            usual: LossPlacement = "gathered" if engine.gathers_loss else "each device"
+            engine.loss_placement = usual
+            if not engine.loss_decomposes:
+                sizes = zip(shards, _TRIAL_ROWS, strict=False)
+                picks: Picks = {own: range(min(most, own.plan.batch_rows)) for own, most in sizes}
+                with suppress(Exception):
+                    engine.loss_placement = _Trial(engine, shards, picks, inputs, first).choose(
+                        usual
+                    )
+        rows = [executor.plan.batch_rows for executor in shards]
+        for counts in (
+            () if self.is_settled else self._markers.untried([*shards.values()], rows, inputs)
+        ):
+            picks = _most_and_fewest(dict(zip(shards, counts, strict=True)))
+            with suppress(Exception):
+                if not _Trial(engine, shards, picks, inputs, first).losses_add_up():
+                    engine.loss_placement = "unsplit"
+                    break
+        if engine.runs_unsplit:
+            warnings.warn(
+                "the loss of a batch is not the weighted mean of its shards' losses, and it cannot "
+                "be computed from gathered outputs. So each batch runs whole on "
+                f"{first.replica.context}, unless it comes as a list for the devices. To use all "
+                "devices, say with loss_weight= what the loss is a mean over, or return all that a "
+                "loss= function reads as outputs.",
+                ModtrainWarning,
+                stacklevel=2,
+            )
+        return engine.loss_placement != before
 
 
 class _Trial:
@@ -62,15 +91,18 @@ class _Trial:
     def __init__(
         self,
         engine: NetworkEngine,
-        shards: Mapping[NetworkExecutor, Mapping[str, Any]],
+        shards: Shards,
+        picks: Picks,
         inputs: InputSpec,
         first: NetworkExecutor,
     ) -> None:
         self._engine, self._device = engine, first.replica.device
         self._plan, self._rows, self._shards = next(iter(shards)).plan, [], []
-        for (executor, shard), most in zip(shards.items(), _TRIAL_ROWS, strict=False):
-            self._rows.append(rows := min(most, executor.plan.batch_rows))
-            few = {n: _first_rows(shard[n], inputs.axis(n), rows) for n in executor.plan.inputs}
+        for executor, rows in picks.items():
+            self._rows.append(len(rows))
+            few = {
+                n: _taken(shards[executor][n], inputs.axis(n), rows) for n in executor.plan.inputs
+            }
             pairs: list[tuple[Tensor, Tensor]] = []
             types = {
                 name: buffer.dtype
@@ -89,7 +121,7 @@ class _Trial:
     def choose(self, usual: LossPlacement) -> LossPlacement:
         if usual == "gathered" and not self._reads_side_state() and self._outputs_join():
             return "gathered"
-        return "each device" if self._losses_add_up() else "unsplit"
+        return "each device" if self.losses_add_up() else "unsplit"
 
     def _reads_side_state(self) -> bool:
         inputs = unwrapped(self._shards[0])
@@ -101,12 +133,25 @@ class _Trial:
         return self._engine.loss_reads_side_state(inputs, self._form(self._rows[0]))
 
     def _outputs_join(self) -> bool:
-        if self._engine.is_probed and all(self._plan.rows.outputs):
+        plan = self._plan
+        outputs = zip(plan.outputs, plan.rows.outputs, strict=False)
+        has_one_each = [axis and shape[axis.axis] == plan.batch_rows for shape, axis in outputs]
+        if self._engine.is_probed and all(has_one_each):
             return True
         *parts, whole = self._passes(loss=False)
         shapes = {name: output.shape for name, output in named_outputs(parts[0].returned)}
-        wanted = dict(named_outputs(whole.returned))
+        wanted, rows = dict(named_outputs(whole.returned)), sum(self._rows)
         axes = {n: _growing_axis(shapes[n], out.shape) for n, out in wanted.items() if n in shapes}
+        doubtful = [n for n, axis in axes.items() if not axis or wanted[n].shape[axis.axis] != rows]
+        if doubtful and whole.is_random:
+            return False
+        # Two views of each sample, or time steps, may lie in several runs over the batch.
+        for name in doubtful:
+            if (axis := axes[name]) and (each := wanted[name].shape[axis.axis] / rows).is_integer():
+                pieces = [dict(named_outputs(part.returned))[name] for part in parts]
+                ways = (RowAxis(axis.axis, n) for n in range(1, int(each) + 1) if each % n == 0)
+                fits = (w for w in ways if self._is_near(w.join(pieces, self._rows), wanted[name]))
+                axes[name] = next(fits, axis)
         try:
             joined = join_outputs([part.returned for part in parts], self._rows, axes, self._device)
         except ValueError:
@@ -115,11 +160,9 @@ class _Trial:
         if [o.shape for o in found.values()] != [o.shape for o in wanted.values()]:
             return False
         self._engine.gather_axes = axes
-        return whole.is_random or all(
-            self._is_near(found[n], wanted[n]) for n in wanted if n in axes and not axes[n]
-        )
+        return all(self._is_near(found[name], wanted[name]) for name in doubtful)
 
-    def _losses_add_up(self) -> bool:
+    def losses_add_up(self) -> bool:
         *parts, whole = self._passes(loss=True)
         terms = [part.term for part in parts if part.term is not None]
         if whole.term is None or len(terms) < len(parts):
@@ -132,18 +175,16 @@ class _Trial:
                 v * (weight / total) for v, weight in zip(values, weights, strict=True) if weight
             )
 
-        value = combined([term.value for term in terms])
-        if whole.is_random:  # Only a sum shows through the noise.
-            summed = sum(term.value for term in terms)
-            return bool(abs(value - whole.term.value) <= abs(summed - whole.term.value))
+        if whole.is_random:
+            return False
         if whole.gradient is None:
-            return self._is_near(value, whole.term.value)
+            return self._is_near(combined([term.value for term in terms]), whole.term.value)
         return self._is_near(combined([part.gradient for part in parts]), whole.gradient)
 
     def _passes(self, *, loss: bool) -> list[DryPass]:
         batches = zip([*self._shards, self._whole], [*self._rows, sum(self._rows)], strict=True)
         return [
-            self._engine.dry_pass(unwrapped(inputs), self._form(rows), loss=loss, gradient=loss)
+            self._engine.dry_pass(unwrapped(inputs), self._form(rows), loss=loss, is_trial=True)
             for inputs, rows in batches
         ]
 
@@ -151,14 +192,26 @@ class _Trial:
         return ShardForm(rows, self._plan.reshapes_labels)
 
     def _is_near(self, found: Any, wanted: Tensor) -> bool:
-        gap, size = (torch.linalg.vector_norm(each.double()) for each in (found - wanted, wanted))
-        return not gap > self._tolerance * size  # NaN tells nothing.
+        known = wanted.double().isfinite()  # Where the whole batch fails too, nothing can be told.
+        gaps = torch.as_tensor(found, device=wanted.device).double() - wanted.double()
+        gap, size = (torch.linalg.vector_norm(e.where(known, 0)) for e in (gaps, wanted.double()))
+        return bool(gap <= self._tolerance * size)
 
 
-def _first_rows(value: Tensor | ArrayTree, axis: int, rows: int) -> Tensor | ArrayTree:
+def _most_and_fewest(counts: Mapping[NetworkExecutor, Tensor]) -> Picks:
+    """From the shards with the most markers and with the fewest, the rows that are most so."""
+    fewest, *_, most = sorted(counts, key=lambda executor: counts[executor].double().mean().item())
+    return {
+        most: counts[most].argsort(descending=True, stable=True)[: _TRIAL_ROWS[0]].tolist(),
+        fewest: counts[fewest].argsort(stable=True)[: _TRIAL_ROWS[1]].tolist(),
+    }
+
+
+def _taken(value: Tensor | ArrayTree, axis: int, rows: Sequence[int]) -> Tensor | ArrayTree:
     if isinstance(value, ArrayTree):
-        return value.take(range(rows))
-    return value.narrow(axis, 0, rows) if axis >= 0 else value
+        return value.take(rows)
+    index = slice(len(rows)) if isinstance(rows, range) else list(rows)
+    return value[(*[slice(None)] * axis, index)] if axis >= 0 else value
 
 
 def _growing_axis(part: Sequence[int], whole: Sequence[int]) -> RowAxis | None:

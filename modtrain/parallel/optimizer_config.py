@@ -143,6 +143,8 @@ def _create(given: Any, settings: Any, model: DataParallel, rescale: float) -> A
 
 
 def _foreign(given: Any, settings: dict[str, Any], model: DataParallel) -> Any:
+    if hasattr(given, "gradient_transformation"):  # optax.MultiSteps
+        given = given.gradient_transformation()
     if getattr(given, "_fields", ()) == ("init", "update"):
         from ..optimizer.optax import OptaxOptimizer
 

@@ -66,6 +66,7 @@ class Checkpointer:
         if not self._checkpoints:
             yield
             return
+        self._trainable_at_start = list(map(_trainable, self._module._model_parts()))
         if self._found is not None:
             self.load_state_dict(self._found)
             self._found = None
@@ -142,6 +143,10 @@ class Checkpointer:
             "arg": args,
             "aux": aux,
             "optimizers": optimizers,
+            "requires_grad": [
+                dict(sorted(_trainable(part).items() - before.items()))
+                for part, before in zip(parts, self._trainable_at_start, strict=True)
+            ],
             "callbacks": callbacks_state_dict(self._callbacks),
             "workers": workers,
         }
@@ -154,6 +159,11 @@ class Checkpointer:
             optional = {name for part in parts for name in part.model.engine.optional_states}
             _check_names(saved, module._named_arrays(), optional)
             module.set_params(saved["arg"], saved["aux"])
+            for part, flags in zip(parts, saved.get("requires_grad", ()), strict=False):
+                # If it was this process that changed them, its script has had the last word.
+                if part.update.optimizer.num_update < run.step:
+                    for name, flag in flags.items():
+                        (part.model.engine.own_parameters() or {})[name].requires_grad_(flag)
             for part, state in zip(parts, saved["optimizers"], strict=True):
                 _load_optimizer(part, state)
         except (ParameterError, ShapeError) as error:
@@ -205,6 +215,11 @@ class Checkpointer:
             checkpoint._finish_writing()
         # No worker may leave, and so end the job or read the file, before it is written.
         self._process_group.all_reduce_counts(0)
+
+
+def _trainable(part: ModelPart) -> dict[str, bool]:
+    parameters = part.model.engine.own_parameters() or {}
+    return {name: param.requires_grad for name, param in parameters.items()}
 
 
 def _load_optimizer(part: ModelPart, state: dict[str, Any]) -> None:

@@ -183,10 +183,18 @@ class Trainer:
             record |= self._validate(epoch_goes_on=False)
         self._add_to_history(record)
         for optimizer in self._foreign:
-            optimizer.end_epoch(run.history[-1])
+            optimizer.end_epoch(self._latest_of_epoch())
         self._loader.next_epoch()
         run.epoch, run.batches_per_epoch, run.nbatch = run.epoch + 1, run.nbatch, 0
         self._checkpointer.maybe_save(epoch_ended=True)
+
+    def _latest_of_epoch(self) -> Record:
+        """With `eval_every`, a validation lies anywhere in an epoch, or in none."""
+        run = self._run
+        latest: Record = dict.fromkeys(run.metric_keys)
+        for record in run.history:
+            latest |= record if record["epoch"] == run.epoch else dict.fromkeys(record)
+        return latest
 
     def _stop_within_epoch(self, started: float) -> None:
         """End the run within an epoch, and leave a checkpoint from which that epoch can go on."""

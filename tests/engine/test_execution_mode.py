@@ -55,6 +55,17 @@ def test_a_large_step_counts_down_to_the_compiler(monkeypatch):
     assert "is compiled after" in mode(train(ready(mlp(), (8, 6)), [STEP] * 4)).reason
 
 
+def test_a_model_gets_no_cpu_graph_that_would_add_much_to_its_memory(monkeypatch):
+    def after_four_steps(rows):
+        module = ready(nn.Linear(6, 4), (rows, 6), loss="cross_entropy")
+        return mode(train(module, [batch(*samples(rows))] * 4))
+
+    monkeypatch.setattr(policy, "_EXTRA_MEMORY", (0.05, 0))
+    # The gradients take 112 bytes, and the activations 16 a row.
+    assert after_four_steps(8).name == "eager" and "more memory" in after_four_steps(8).reason
+    assert after_four_steps(400).name == "cpu_graph"
+
+
 def test_low_precision_rules_out_the_cpu_kernels():
     found = mode(train(ready(mlp(), (8, 6), precision="bfloat16"), [STEP] * 4))
     assert found.name == "cpu_graph" and "need float32" in found.reason

@@ -89,3 +89,11 @@ def test_a_column_of_outputs_goes_with_a_row_of_labels(torchmetrics):
         "r2_score",
         pytest.approx(oracle.r2_score(values, model(X).detach()), abs=1e-5),
     )
+
+
+def test_the_classes_of_tokens_lie_last_even_in_a_batch_as_long_as_they_are_many(torchmetrics):
+    model = torch.nn.Linear(6, 4)
+    batches = [(x, model(x).argmax(-1)) for x in (torch.randn(5, n, 6) for n in (7, 4))]
+    metrics = ["acc", torchmetrics.Accuracy("multiclass", num_classes=4)]
+    scores = mx.mod.Module(model).score(batches, metrics)
+    assert dict(scores) == {"accuracy": 1, "multiclass_accuracy": 1}

@@ -203,3 +203,48 @@ def test_a_group_that_was_added_on_the_way_and_any_setting_of_a_group_resume(tmp
 def test_what_does_not_belong_together_is_named(given, error, message):
     with pytest.raises(error, match=message):
         fit_on(1, model := mlp(), BATCHES, **given(list(model.parameters())))
+
+
+def test_a_plateau_is_judged_by_validations_alone_wherever_they_fall():
+    seen = []
+
+    class Watching(schedulers.ReduceLROnPlateau):
+        def step(self, value):
+            seen.append(value)
+
+    optimizer = sgd((model := mlp()).parameters())
+    settings = {"optimizer": optimizer, "optimizer_params": {"lr_scheduler": Watching(optimizer)}}
+    module = fit_on(
+        1, model, BATCHES, eval_data=vectors(seed=1), eval_every=6, num_epoch=3, **settings
+    )
+    assert seen == [record["val-loss"] for record in module.history if "val-loss" in record]
+    assert len(seen) == 2
+
+
+@pytest.mark.model_zoo
+@pytest.mark.parametrize("by_epoch", [True, False])
+def test_timms_lookahead_and_scheduler_train_and_resume_as_in_its_loop(by_epoch, tmp_path):
+    from timm.optim import create_optimizer_v2
+    from timm.scheduler import CosineLRScheduler
+
+    def made(model):
+        optimizer = create_optimizer_v2(model, "lookahead_sgd", lr=0.1)
+        return optimizer, CosineLRScheduler(optimizer, 12, warmup_t=2, t_in_epochs=by_epoch)
+
+    def fit(model, *callbacks):
+        optimizer, scheduler = made(model)
+        callbacks = [mx.callback.Checkpoint(tmp_path, every=1), *callbacks]
+        settings = {"optimizer": optimizer, "optimizer_params": {"lr_scheduler": scheduler}}
+        fit_on(1, model, source(), num_epoch=3, callbacks=callbacks, **settings)
+
+    def after_step(step):
+        scheduler.step_update(step)
+        if step % 4 == 0:
+            scheduler.step(step // 4)
+
+    optimizer, scheduler = made(expected := copy.deepcopy(first := mlp()))
+    own_loop(expected, BATCHES * 3, classify, [optimizer], after_step)
+    with pytest.raises(Killed):
+        fit(first, dies_at(8))
+    fit(model := mlp())
+    assert_same_model(model, expected)

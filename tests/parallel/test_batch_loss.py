@@ -22,6 +22,8 @@ BATCHES = vectors(5, rows=9)
 SPARSE = [
     (x, y.where((torch.arange(9) > 3) & (y > 0) | (torch.arange(9) == 8), -100)) for x, y in BATCHES
 ]
+WITHOUT_FIRST = torch.tensor([0.0, 0.2, 0.3, 0.5])
+FIRST_IN_A_ROW = [(x, y.clamp(min=1) * (torch.arange(9) > 2)) for x, y in BATCHES]
 VALUES = [(x, x[:, :4].sigmoid()) for x, _ in BATCHES]
 
 
@@ -44,6 +46,8 @@ def masked(out, y):
     [
         (nn.CrossEntropyLoss(CLASS_WEIGHTS), BATCHES, None),
         (nn.CrossEntropyLoss(CLASS_WEIGHTS, label_smoothing=0.1), SPARSE, None),
+        (nn.CrossEntropyLoss(WITHOUT_FIRST), FIRST_IN_A_ROW, None),
+        (nn.CrossEntropyLoss(WITHOUT_FIRST, label_smoothing=0.1), FIRST_IN_A_ROW, None),
         (nn.CrossEntropyLoss(reduction="sum"), SPARSE, None),
         (F.cross_entropy, SPARSE, None),
         (nn.NLLLoss(ignore_index=2), BATCHES, None),
@@ -140,9 +144,9 @@ def test_a_loss_that_reads_what_a_hook_kept_is_computed_on_each_device():
 
 
 class OwnLoss(nn.Module):
-    def __init__(self, loss):
+    def __init__(self, loss, net=None):
         super().__init__()
-        self.net, self.loss = mlp(), loss
+        self.net, self.loss = net or mlp(), loss
 
     def forward(self, x, y):
         return self.loss(self.net(x), y)
@@ -199,3 +203,47 @@ def test_a_sum_shows_even_through_a_models_own_noise():
 def test_a_bad_loss_weight_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         mx.mod.Module(mlp(), **options)
+
+
+@pytest.mark.parametrize("marker", [-100, 0, 255])
+def test_a_loss_that_added_up_is_tried_again_when_labels_are_first_left_out(marker):
+    def loss(out, y):
+        return F.cross_entropy(out, y, ignore_index=marker, reduction="sum") / (y != marker).sum()
+
+    batches = [(x, y.clamp(min=1)) for x, y in BATCHES]
+    batches[3][1][6:8] = marker
+    expected, _ = trained_by_hand(model := mlp(), batches, loss)
+    fit_on(2, OwnLoss(loss), batches[:3], "model")
+    with pytest.warns(ModtrainWarning, match="runs whole"):
+        fit_on(2, OwnLoss(loss, model), batches, "model")
+    assert_same_model(model, expected)
+
+
+class Noisy(nn.Linear):
+    """It draws numbers, to no effect."""
+
+    def forward(self, x):
+        drawn = torch.randn_like(x) + torch.randint(5, x.shape, device=x.device)
+        return super().forward(x + 0 * drawn)
+
+
+def test_a_model_that_draws_numbers_is_tried_like_any_other():
+    expected, _ = trained_by_hand(model := Noisy(6, 4), VALUES, contrastive)
+    fit_on(2, OwnLoss(lambda out, y: (out - y).abs().mean(), Noisy(6, 4)), VALUES, "model")
+    with pytest.warns(ModtrainWarning, match="runs whole"):
+        fit_on(2, OwnLoss(contrastive, model), VALUES, "model")
+    assert_same_model(model, expected)
+
+
+@pytest.mark.parametrize("join", [torch.cat, lambda views: torch.stack(views, 1).flatten(0, 1)])
+def test_an_output_with_several_rows_a_sample_is_gathered_in_its_own_order(join):
+    class TwoViews(nn.Linear):
+        def forward(self, x):
+            return super().forward(join([x, x.flip(1)]))
+
+    def loss(out, y):
+        return contrastive(torch.cat([half[:, :2] for half in out.chunk(2)], 1), y)
+
+    expected, _ = trained_by_hand(model := TwoViews(6, 4), VALUES, loss)
+    fit_on(2, model, VALUES, loss)
+    assert_same_model(model, expected)

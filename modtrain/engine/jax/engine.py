@@ -215,7 +215,7 @@ class JaxEngine(NetworkEngine):
         return jax.tree.map(_cuda.from_dlpack, term).unpacked(), send_back
 
     def dry_pass(
-        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, gradient: bool = False
+        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, is_trial: bool = False
     ) -> DryPass:
         def run(varied: Arrays, params: Arrays, aux: Arrays, inputs: Arrays) -> Any:
             model = BoundModel(self.flax, {**params, **varied}, aux, jax.random.key(0), False)
@@ -224,10 +224,11 @@ class JaxEngine(NetworkEngine):
 
         first = self.replicas[0]
         params, aux = map_arrays(self._view, (dict(first.params), dict(first.aux)))
-        trained = {name: params[name] for name in first.grads} if gradient else {}
+        trained = {name: params[name] for name in first.grads} if loss and is_trial else {}
         varied = {name: array for name, array in trained.items() if array.ndim < 2} or trained
-        function = self._jit(jax.grad(run, has_aux=True))
-        found = function(varied, params, aux, map_arrays(self._view, dict(inputs)))
+        if (key := ("dry", self.flax.revision, form, loss)) not in self._losses:
+            self._losses[key] = self._jit(jax.grad(run, has_aux=True))
+        found = self._losses[key](varied, params, aux, map_arrays(self._view, dict(inputs)))
         grads, results = jax.tree.map(_cuda.from_dlpack, found)
         vector = torch.cat([g.flatten().double() for g in grads.values()]) if grads else None
         returned, term = results.unpacked()

@@ -79,6 +79,8 @@ class JaxExecutor(NetworkExecutor):
             self._store(result.gradients)
             if trained.aux is not None:
                 self.replica.aux.flat.copy_(trained.aux)
+            for name, values in (trained.written or {}).items():
+                self.replica.params[name].copy_(values)
 
         if self.term is None and self._targets:
             heads = map_arrays(lambda grad: self._view(grad.float()), list(grads))

@@ -51,6 +51,7 @@ class NNXModel(FlaxModel):
         if "rngs" in self._arguments:
             flags["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
         counts = jax.tree.leaves(nnx.state(module, nnx.RngCount))
+        given = self.params.named(nnx.state(module, nnx.Param))
         with _traced(module, trace):
             outputs = module(*arguments[0], **arguments[1], **flags)
         moved, now = nnx.state(module, _is_state, nnx.RngCount, ...)[:2]
@@ -58,7 +59,14 @@ class NNXModel(FlaxModel):
             pairs = zip(counts, jax.tree.leaves(now), strict=False)
             self.draws_in_inference |= any(before is not after for before, after in pairs)
             self.draws_in_inference |= "rngs" in flags
-        return outputs, self.aux.named(moved)
+        # As by `nnx.WeightNorm`. Values that stay keep the digits that their own type lacks.
+        after = self.params.named(nnx.state(module, nnx.Param))
+        written = {
+            name: jnp.where(new == old, params[name].reshape(old.shape), new)
+            for name, old in given.items()
+            if (new := after.get(name, old)) is not old and jnp.shape(new) == old.shape
+        }
+        return outputs, self.aux.named(moved) | written
 
     def held(self) -> tuple[Arrays, Arrays]:
         params, aux, _ = nnx.state(self.module, nnx.Param, _is_state, ...)

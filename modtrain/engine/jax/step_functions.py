@@ -65,6 +65,8 @@ class StepOutputs(NamedTuple):
     aux: Any = None
     gradients: Sequence[Any] = ()
     """One for each of `groups`, and then for each input that wants one."""
+    written: Arrays | None = None
+    """The parameters that the model has assigned to."""
 
 
 class StepSignature(NamedTuple):
@@ -147,12 +149,18 @@ class StepFunctions:
         model = BoundModel(self._model, arguments, unpack(given.aux, self._aux), key, training)
         form, with_loss, _ = self._signature
         results = PackedTree.of(self._objective(model, arguments, form, with_loss))
-        return StepOutputs(results, pack(model.aux, self._aux) if training and self._aux else None)
+        if not training:
+            return StepOutputs(results)
+        written = {name: array for name, array in model.aux.items() if name in self._params}
+        return StepOutputs(results, pack(model.aux, self._aux) if self._aux else None, (), written)
 
 
 @dataclass
 class BoundModel:
-    """A model with its variables, as an `Objective` calls it. A call moves its `aux` states."""
+    """A model with its variables, as an `Objective` calls it.
+
+    A call moves its `aux` states, and adds to them any parameters that it has written.
+    """
 
     model: FlaxModel
     params: Arrays

@@ -10,7 +10,7 @@ from flax import linen, nnx
 import modtrain as mx
 from modtrain.errors import ModtrainWarning
 from tests.engine.jax.networks import PLAIN_SGD, assert_same, fit, values
-from tests.models import samples
+from tests.models import cpus, samples
 from tests.networks import each_step
 from tests.runs import Killed, dies_at
 
@@ -185,3 +185,20 @@ def test_fixed_weights_keep_their_type_and_have_no_gradient():
     assert changed == {"last.kernel", "last.bias"} and jax.dtypes.issubdtype(
         model.first.kernel.dtype, jnp.bfloat16
     )
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_what_a_call_writes_to_a_parameter_counts(devices):
+    def normalised():
+        return nnx.WeightNorm(nnx.Linear(6, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+
+    def every_other():
+        return optax.MultiSteps(optax.sgd(0.1), 2)
+
+    optimizer = nnx.Optimizer(expected := normalised(), every_other(), wrt=nnx.Param)
+    for x, y in BATCHES:
+        error = nnx.grad(lambda own, x, y: jnp.square(own(x) - y).mean())
+        optimizer.update(expected, error(expected, x, y))
+    module = mx.mod.Module(model := normalised(), loss="mse", context=cpus(devices))
+    module.fit(BATCHES, eval_metric="loss", optimizer=every_other(), num_epoch=1)
+    assert_same(values(model), values(expected))

@@ -4,11 +4,42 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from .... import random
+from .... import _cuda, random
 from ...._torch_private import gradient_hooks_suspended, observing_ops, tensor_tables, written_by
 from .state import ModuleState
+
+_REAL_DRAWS = ("rand", "rand_like", "randn", "randn_like", "normal_", "uniform_")
+_COIN_TOSSES = ("bernoulli", "bernoulli_")
+_WHOLE_DRAWS = ("randint", "randint_like")
+
+
+class ConstantDraws(TorchFunctionMode):
+    """Within `with`, the usual random functions give a constant, and leave the generators alone.
+
+    A sample's result then does not depend on where in a batch it lies.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name not in (*_REAL_DRAWS, *_COIN_TOSSES, *_WHOLE_DRAWS, "randperm"):
+            return function(*args, **kwargs)
+        with _cuda.fork_generators(self._device):
+            drawn = function(*args, **kwargs)
+        if name == "randperm":
+            return drawn.sort().values
+        if name in _WHOLE_DRAWS:
+            high = kwargs.get("high") or [each for each in args if isinstance(each, int)][-1]
+            return drawn.fill_(high - 1)
+        drawn.data.fill_(1 if name in _COIN_TOSSES else 0.5)
+        return drawn
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -26,7 +26,7 @@ from ...replica import Replica
 from ...shape_plan import ShapePlan
 from ..runners.eager import autocast
 from ..tuning import Backend, Tuning
-from .dry_run import undone
+from .dry_run import ConstantDraws, undone
 from .executor import ModelExecutor
 from .live import LiveModel
 from .losses import WeightFinder, built_in_loss, is_pytorchs_own
@@ -179,11 +179,14 @@ class TorchNetworkEngine(NetworkEngine):
         return map_arrays(lambda array: torch.as_tensor(array).detach(), term), send_back
 
     def dry_pass(
-        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, gradient: bool = False
+        self, inputs: Mapping[str, Any], form: ShardForm, *, loss: bool, is_trial: bool = False
     ) -> DryPass:
+        gradient = loss and is_trial
+
         def run() -> DryPass:
             drawn = random.get_state()
-            returned, term = self.objective(self.model, inputs, form, loss)
+            with ConstantDraws(self._model_device) if is_trial else nullcontext():
+                returned, term = self.objective(self.model, inputs, form, loss)
             vector = self._some_gradients(term.value) if term and gradient else None
             returned, term = map_arrays(lambda a: torch.as_tensor(a).detach(), (returned, term))
             return DryPass(returned, term, vector, random.get_state() != drawn)
@@ -232,7 +235,7 @@ class TorchNetworkEngine(NetworkEngine):
             with listing_layers(self.model, self.live_model.state) as layers, torch.no_grad():
                 args, kwargs = self.objective.arguments(inputs)
                 outputs = dict(named_outputs(self.model(*args, **kwargs)))
-            if not outputs:
+            if not (outputs or callable(self.loss and self.loss.function)):
                 raise TypeError("the model returned no tensor")
             shapes = {name: tuple(output.shape) or (1,) for name, output in outputs.items()}
             return ShapeProbe(shapes, layers)
@@ -262,7 +265,8 @@ class TorchNetworkEngine(NetworkEngine):
                 self.channels_last = False
                 return self._probe(run, training, inputs)
             with suppress(Exception), self._dry(training):
-                return run(self._filled(inputs, 1))
+                found, self.refuses_zeros = run(self._filled(inputs, 1)), True
+                return found
             raise
 
     @contextmanager

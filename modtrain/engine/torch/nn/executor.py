@@ -16,9 +16,9 @@ from ...outputs import named_outputs, with_arrays
 from ...shape_plan import ShapePlan
 from ..cpu_graph.graph import CpuGraph, trace
 from ..executor import TorchExecutor
-from ..runners.base import DependsOnValues, Ineligible, Tensors
+from ..runners.base import DependsOnValues, Ineligible, Runner, Tensors
 from ..runners.eager import CapturableRunner
-from ..runners.policy import Speedups
+from ..runners.policy import Speedups, is_worth_its_memory
 from .guards import ModuleGuards, make_guards
 from .live import LiveModel
 from .replica import ModelReplica
@@ -104,6 +104,13 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
 
     def _capturable(self, training: bool, function: Callable[..., Any]) -> CapturableRunner:
         return AliasedRunner(self._steps[training], function)
+
+    def _cpu_graph(self, training: bool, speedups: Speedups, attempt: Callable[..., Any]) -> Runner:
+        activations = self.plan.activations * self._tuning.dtype.itemsize
+        gradients = sum(param.nbytes for param in self.replica.trained.values())
+        if training and not is_worth_its_memory(activations, gradients):
+            raise Ineligible("a CPU graph would take too much more memory")
+        return super()._cpu_graph(training, speedups, attempt)
 
     def _check_capturable(self) -> None:
         engine, loss = self.engine, self.engine.loss

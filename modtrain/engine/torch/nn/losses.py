@@ -25,6 +25,10 @@ _OVER_ROWS = (
 )
 _LOSSES = frozenset((*_OVER_CLASSES, *_OVER_ELEMENTS, *_OVER_ROWS))
 
+# A shard's class weights may add up to 0. PyTorch's mean is then NaN, while with label smoothing
+# its sum still counts towards the batch's.
+_LEAST_WEIGHT = 1e-12
+
 
 def built_in_loss(loss: LossSpec, output: Tensor, label: Tensor) -> LossTerm:
     output = output if output.dtype is torch.float64 else output.float()
@@ -70,10 +74,16 @@ class WeightFinder(TorchFunctionMode):
         self._calls: list[tuple[Callable[..., Any], dict[str, Any], Tensor]] = []
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function in _LOSSES:
-            given = dict(zip(_parameter_names(function), args, strict=False)) | (kwargs or {})
-            self._calls.append((function, given, result))
+        if function not in _LOSSES:
+            return function(*args, **(kwargs or {}))
+        given = dict(zip(_parameter_names(function), args, strict=False)) | (kwargs or {})
+        is_weighted = given.get("weight") is not None and _is_reduced_by(given, "mean")
+        if is_weighted and isinstance(total := _weight(function, given, 0), Tensor):
+            summed = function(**given | {"reduction": "sum"})
+            result = summed / total.to(summed.dtype)
+        else:
+            result = function(*args, **(kwargs or {}))
+        self._calls.append((function, given, result))
         return result
 
     def weight_of(self, value: Tensor, rows: int) -> float | Tensor | None:
@@ -92,7 +102,7 @@ def _weight(function: Any, given: dict[str, Any], rows: int) -> float | Tensor:
         return rows
     scores, target, weight = *list(given.values())[:2], given.get("weight")
     if function in (F.mse_loss, F.l1_loss) and weight is not None:
-        return weight.detach().sum(dtype=torch.float64)
+        return weight.detach().sum(dtype=torch.float64).clamp(min=_LEAST_WEIGHT)
     if function in _OVER_ELEMENTS:
         return max(scores.numel(), target.numel())
     if target.is_floating_point():
@@ -100,7 +110,8 @@ def _weight(function: Any, given: dict[str, Any], rows: int) -> float | Tensor:
     counts = target != given.get("ignore_index", -100)
     if weight is None:
         return counts.sum()
-    return (weight.detach()[target.long() * counts] * counts).sum(dtype=torch.float64)
+    weights = weight.detach()[target.long() * counts] * counts
+    return weights.sum(dtype=torch.float64).clamp(min=_LEAST_WEIGHT)
 
 
 def _is_reduced_by(given: dict[str, Any], reduction: str) -> bool:

@@ -26,6 +26,7 @@ class Mirrors:
         self._state, self._replicas = state, replicas
         self._written_by_passes: set[str] = set()
         self._stamps: dict[str, Any] = {}
+        self._renormalised: tuple[int, list[str]] = -1, []
         self._arranged_for: Any = None
         self._together: list[FlatArrays] = []
         self._targets: list[dict[str, tuple[Tensor, Tensor]]] = []
@@ -46,7 +47,8 @@ class Mirrors:
         self._send(broadcast)
         before = _stamps(self._state.buffers)
         try:
-            yield
+            with self._merging_renormalised_rows():
+                yield
         finally:
             self._stamps = _stamps(self._state.buffers)
             self._written_by_passes |= {n for n in before if _differ(before, self._stamps, n)}
@@ -59,6 +61,22 @@ class Mirrors:
             for name, own in replica.buffers.items():
                 if not torch.equal(own.cpu(), buffers[name].cpu()):
                     self._written_by_passes.add(name)
+
+    @contextmanager
+    def _merging_renormalised_rows(self) -> Iterator[None]:
+        """An embedding with a `max_norm` writes the rows that its own shard has looked up."""
+        state = self._state
+        if self._renormalised[0] != state.revision:
+            owners = {name: [ref.owner for ref in refs] for name, refs in state.params.items()}
+            names = [n for n in owners if any(vars(o).get("max_norm") for o in owners[n])]
+            self._renormalised = state.revision, names
+        before = {name: state.parameters[name].detach().clone() for name in self._renormalised[1]}
+        yield
+        for name, old in before.items():
+            own = state.parameters[name].data
+            for replica in self._replicas:
+                theirs = replica.tensors[name].data.to(own.device)
+                own.copy_(theirs.where(theirs != old, own))
 
     @torch.no_grad()
     def _send(self, broadcast: Broadcast) -> None:

@@ -29,6 +29,10 @@ _REPAYS_TRACING = 40
 # A model whose settings change again within this many steps is not worth capturing anew.
 _SETTLED = 20
 
+# A graph may add this share to the memory of a model's own loop, or else this many bytes. Gaps in
+# its arena and the kernels' scratch space come on top.
+_EXTRA_MEMORY = (0.05, 32e6)
+
 # How many activations the graphs of one model's buckets may keep on a device.
 BUCKET_ACTIVATIONS = 3.2e7
 
@@ -138,3 +142,12 @@ class Policy:
 
 def is_worth_replaying(activations: int, share_of_kernels: float = 0) -> bool:
     return activations <= _SMALL or share_of_kernels >= _SHARE_OF_KERNELS
+
+
+def is_worth_its_memory(activation_bytes: int, gradient_bytes: int) -> bool:
+    """A graph keeps both, where autograd frees the activations as the gradients come."""
+    share, least = _EXTRA_MEMORY
+    # About half of what a forward pass computes is kept for the backward pass.
+    extra, larger = sorted((activation_bytes / 2, gradient_bytes))
+    weights = gradient_bytes
+    return extra <= max(least, share * (weights + larger))

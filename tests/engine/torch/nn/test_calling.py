@@ -296,3 +296,32 @@ def test_a_model_that_has_taken_a_few_lengths_is_not_probed_for_each_further_one
     fit_on(1, model, batches)
     assert_same_model(model, expected)
     assert calls[-15:] == list(range(15, 30))
+
+
+def test_an_output_may_be_as_long_as_the_longest_of_the_lengths():
+    class Tagger(nn.Linear):
+        def forward(self, x, lengths):
+            rnn = nn.utils.rnn
+            packed = rnn.pack_padded_sequence(super().forward(x), lengths.cpu(), True, False)
+            return rnn.pad_packed_sequence(packed, True)[0].transpose(1, 2)
+
+    batches = [(torch.randn(3, 5, 6), torch.tensor([2, 5, 4]), torch.randint(4, (3, 5)))] * 2
+    expected = copy.deepcopy(model := Tagger(6, 4))
+    own_loop(expected, batches, lambda own, b: F.cross_entropy(own(b[0], b[1]), b[2]))
+    fit_on(1, model, batches, options={"data_names": ["x", "lengths"]})
+    assert_same_model(model, expected)
+
+
+@on_devices
+def test_a_loss_gets_a_distribution_that_the_model_returns(devices):
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Categorical(logits=super().forward(x), validate_args=False)
+
+    def loss(policy, actions):
+        return -policy.log_prob(actions).mean()
+
+    expected = copy.deepcopy(model := Policy(6, 4))
+    own_loop(expected, BATCHES, lambda own, b: loss(own(b[0]), b[1]))
+    fit_on(devices, model, BATCHES, loss)
+    assert_same_model(model, expected)

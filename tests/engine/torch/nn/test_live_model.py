@@ -425,3 +425,23 @@ def test_auto_is_every_gpu_and_a_model_on_one_stays_there():
     )
     assert {str(param.device) for param in model.parameters()} == {"cuda:0"}
     assert_same_model(model.cpu(), expected)
+
+
+def test_what_a_run_has_thawed_stays_so_after_a_resume(tmp_path):
+    def fit(model, folder, epochs):
+        model[0].requires_grad_(False)
+        thaw = each_step(lambda step: step == 2 and model[0].requires_grad_(True))
+        source = mx.io.NDArrayIter(*vectors(1, rows=20)[0], 5)
+        fit_on(2, model, source, num_epoch=epochs, callbacks=[thaw, mx.callback.Checkpoint(folder)])
+        return model
+
+    start = mlp()
+    fit(copy.deepcopy(start), tmp_path / "broken", 1)
+    assert_same_model(fit(mlp(), tmp_path / "broken", 2), fit(start, tmp_path / "whole", 2), 0)
+
+
+def test_the_rows_that_an_embedding_renormalises_on_any_device_count():
+    batches = [(torch.randint(20, (7,)), y) for _, y in vectors()]
+    own_loop(expected := copy.deepcopy(model := nn.Embedding(20, 4, max_norm=1)), batches, classify)
+    fit_on(2, model, batches)
+    assert_same_model(model, expected)
