@@ -61,7 +61,7 @@ PLANNED = {
         "optimizer.flat:FlatUpdater._flatten_states",
         "optimizer.rules:placed",
         "engine.torch.executor:TorchExecutor._set_up",
-        "parallel.loss_placement:place_loss",
+        "parallel.loss_placement:LossPlacer.review",
         "parallel.communicator:_nccl_works",
     ],
 }
