@@ -15,6 +15,8 @@ def blocks():
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)):
             marks = [pytest.mark.dali] if "nvidia.dali" in code else []
             marks += [pytest.mark.jax] if re.search(r"\b(import|from) (jax|flax)", code) else []
+            if re.search(r"\bimport (transformers|torchmetrics)", code):
+                marks += [pytest.mark.model_zoo]
             yield pytest.param(code, marks=marks, id=f"{page.relative_to(ROOT)}-{number}")
 
 
