@@ -15,7 +15,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -94,6 +94,21 @@ def _autotuning(device: torch.device) -> Iterator[None]:
             yield
     finally:
         cudnn.benchmark = before
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """This thread's."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+@contextmanager
+def with_streams(streams: Sequence[torch.cuda.Stream | None]) -> Iterator[None]:
+    """Within `with`, these are this thread's, each on its own GPU."""
+    with ExitStack() as stack:
+        for stream in streams:
+            if stream is not None:
+                stack.enter_context(_on_stream(stream))
+        yield
 
 
 def leave_memory_to_share() -> None:

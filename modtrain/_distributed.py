@@ -6,24 +6,38 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from . import _cuda
-from .errors import ModtrainWarning, WorkerError
+from .errors import ModtrainError, ModtrainWarning, WorkerError
 
 T = TypeVar("T")
 
 Wait = Callable[[], None]
 """Call it before the result of a collective is used. On a GPU it orders streams, not the host."""
 
-# In float32 elements, 25 MB: enough to fill a link, and several buckets travel at once.
-_BUCKET = 25 * 2**18
+TIMEOUT = 600.0
+"""How many seconds a worker waits for a silent one, by default."""
+
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Sums:
+    """Of some numbers over the workers, on their way. Calling it waits for them."""
+
+    def __init__(
+        self, result: Callable[[], Sequence[float]], have_arrived: Callable[[], bool]
+    ) -> None:
+        self._result, self.have_arrived = result, have_arrived
+
+    def __call__(self) -> Sequence[float]:
+        return self._result()
 
 
 class ProcessGroup:
@@ -31,6 +45,8 @@ class ProcessGroup:
 
     rank = 0
     size = 1
+    gloo: Any = None
+    """PyTorch's group that carries the messages, for its own library calls."""
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every worker's `value`, by rank."""
@@ -40,13 +56,37 @@ class ProcessGroup:
         """The `value` of rank 0."""
         return value
 
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """What `work` returns there. If the file system refuses it, all raise that error."""
+        result: Any = None
+        try:
+            result = work() if self.rank == 0 else None
+        except (OSError, ModtrainError) as error:
+            self.broadcast_object(error)
+            raise
+        if isinstance(result := self.broadcast_object(result), Exception):
+            raise result
+        return result
+
     def all_reduce_counts(self, *numbers: int) -> Sequence[int]:
         """The sum of each number over the workers. It never waits for a GPU."""
-        return numbers
+        return [int(total) for total in self.start_sums(*numbers)()]
+
+    def start_sums(self, *numbers: float) -> Sums:
+        """Send for their sums, and go on."""
+        return Sums(lambda: numbers, lambda: True)
 
     def all_reduce(self, flat: torch.Tensor) -> Wait:
         """Start to replace a flat buffer with its sum over the workers."""
         return lambda: None
+
+    def uses_nccl(self, device: torch.device) -> bool:
+        """Whether buffers on `device` travel without the host. It is the same on all workers."""
+        return False
+
+    def naming_lost_workers(self) -> AbstractContextManager[None]:
+        """Within `with`, a collective that fails raises `WorkerError`."""
+        return nullcontext()
 
     def broadcast(self, flat: torch.Tensor) -> None:
         """Replace a flat buffer with that of rank 0."""
@@ -63,48 +103,53 @@ class _TorchProcessGroup(ProcessGroup):
         if not dist.is_initialized():
             _start(self._timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._gloo: Any = dist.new_group(backend="gloo", timeout=self._timeout)
+        self.gloo = dist.new_group(backend="gloo", timeout=self._timeout)
         self._by_device: dict[torch.device, Any] = {}
 
     def all_gather_object(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        with self._naming_lost_workers():
-            dist.all_gather_object(values, value, self._gloo)
+        with self.naming_lost_workers():
+            dist.all_gather_object(values, value, self.gloo)
         return values
 
     def broadcast_object(self, value: T) -> T:
         box = [value]
-        with self._naming_lost_workers():
-            dist.broadcast_object_list(box, 0, self._gloo)
+        with self.naming_lost_workers():
+            dist.broadcast_object_list(box, 0, self.gloo)
         return box[0]
 
-    def all_reduce_counts(self, *numbers: int) -> Sequence[int]:
-        sums = torch.tensor(numbers, dtype=torch.int64)
-        with self._naming_lost_workers():
-            dist.all_reduce(sums, group=self._gloo)
-        return sums.tolist()
+    def start_sums(self, *numbers: float) -> Sums:
+        work = self._start_all_reduce(sums := torch.tensor(numbers, dtype=torch.float64), self.gloo)
+
+        def result() -> Sequence[float]:
+            self._wait(work)
+            return sums.tolist()
+
+        return Sums(result, work.is_completed)
 
     def all_reduce(self, flat: torch.Tensor) -> Wait:
-        group = self._group_for(flat.device)
-        with self._naming_lost_workers():
-            works = [dist.all_reduce(b, group=group, async_op=True) for b in flat.split(_BUCKET)]
+        return partial(self._wait, self._start_all_reduce(flat, self._group_for(flat.device)))
 
-        def wait() -> None:
-            with self._naming_lost_workers():
-                for work in works:
-                    work.wait()
-
-        return wait
+    def uses_nccl(self, device: torch.device) -> bool:
+        return self._group_for(device) is not self.gloo
 
     def broadcast(self, flat: torch.Tensor) -> None:
         group = self._group_for(flat.device)
-        with self._naming_lost_workers():
+        with self.naming_lost_workers():
             dist.broadcast(flat, 0, group)
+
+    def _start_all_reduce(self, flat: torch.Tensor, group: Any) -> Any:
+        with self.naming_lost_workers():
+            return dist.all_reduce(flat, group=group, async_op=True)
+
+    def _wait(self, work: Any) -> None:
+        with self.naming_lost_workers():
+            work.wait()
 
     def _group_for(self, device: torch.device) -> Any:
         if device not in self._by_device:
             on_gpus = self.all_reduce_counts(device.type == "cuda")[0] == self.size
-            self._by_device[device] = (self._try_nccl(device) if on_gpus else None) or self._gloo
+            self._by_device[device] = (self._try_nccl(device) if on_gpus else None) or self.gloo
         return self._by_device[device]
 
     def _try_nccl(self, device: torch.device) -> Any:
@@ -124,7 +169,7 @@ class _TorchProcessGroup(ProcessGroup):
         return group
 
     @contextmanager
-    def _naming_lost_workers(self) -> Iterator[None]:
+    def naming_lost_workers(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -137,7 +182,7 @@ class _TorchProcessGroup(ProcessGroup):
 _group: ProcessGroup | None = None
 
 
-def join(timeout: float) -> ProcessGroup:
+def join(timeout: float = TIMEOUT) -> ProcessGroup:
     """The workers of this job. The first call waits for all of them."""
     global _group
     if _group is None:
@@ -150,10 +195,28 @@ def current_group() -> ProcessGroup:
     return _group or SINGLE_PROCESS
 
 
+def has_default_group() -> bool:
+    """Whether `torch.distributed` has been started, by us or by the script."""
+    return dist.is_available() and dist.is_initialized()
+
+
 def launch_rank() -> int:
     """This process's rank, also before it has joined the others."""
-    is_started = dist.is_available() and dist.is_initialized()
-    return dist.get_rank() if is_started else int(os.environ.get("RANK") or 0)
+    return dist.get_rank() if has_default_group() else int(os.environ.get("RANK") or 0)
+
+
+def launch_size() -> int:
+    """How many workers have been started, whether or not this one has joined them."""
+    if has_default_group():
+        return dist.get_world_size()
+    is_launched = all(name in os.environ for name in _LAUNCH_VARIABLES)
+    return int(os.environ["WORLD_SIZE"]) if is_launched else 1
+
+
+def local_rank() -> int | None:
+    """This process's number on its machine, if it is one of several workers."""
+    has_one = launch_size() > 1 and "LOCAL_RANK" in os.environ
+    return int(os.environ["LOCAL_RANK"]) if has_one else None
 
 
 def is_rank_zero() -> bool:

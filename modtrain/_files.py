@@ -52,8 +52,14 @@ def read_line_chunks(path: StrPath) -> Iterator[list[Line]]:
             number += len(lines)
 
 
+def read_text(path: StrPath) -> str:
+    """All of it, with its line ends as they are."""
+    with _open_text(path, newline="") as text:
+        return text.read()
+
+
 @contextmanager
-def _open_text(path: StrPath) -> Iterator[TextIO]:
+def _open_text(path: StrPath, newline: str | None = None) -> Iterator[TextIO]:
     """A file in UTF-8, UTF-16 or UTF-32, plain or gzipped.
 
     A byte that does not fit becomes U+FFFD, which is harmless in a header, and which a reader of
@@ -66,7 +72,7 @@ def _open_text(path: StrPath) -> Iterator[TextIO]:
             )
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
         try:
-            yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
+            yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "replace", newline)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise FormatError(f"'{path}' is a truncated or damaged gzip file ({error})") from error
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 Tensors = Sequence[Tensor]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TENSOR_TABLES = ("_parameters", "_buffers")
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -125,6 +126,26 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     buffers = _Attributes(module.named_buffers(recurse=False, remove_duplicate=False))
     params.module = buffers.module = module
     return params, buffers
+
+
+@contextmanager
+def tensor_tables_replaced(
+    modules: Sequence[nn.Module], replace: Callable[[Any], Any]
+) -> Iterator[None]:
+    """Within `with`, modules, of which each `has_plain_tables`, use `replace(table)`."""
+    own = [(vars(module), key, vars(module)[key]) for module in modules for key in _TENSOR_TABLES]
+    try:
+        for attributes, key, table in own:
+            attributes[key] = replace(table)
+        yield
+    finally:
+        for attributes, key, table in own:
+            attributes[key] = table
+
+
+def has_plain_tables(module: nn.Module) -> bool:
+    """TorchScript's lie in C++."""
+    return all(isinstance(vars(module).get(key), dict) for key in _TENSOR_TABLES)
 
 
 class _Attributes(dict[str, Any]):

@@ -35,7 +35,6 @@ _ONE_PROCESS = (
     "local_allreduce_device",
 )
 _SEVERAL_PROCESSES = ("dist", "dist_sync", "dist_device_sync", "dist_sync_device")
-_TIMEOUT = 600.0
 
 Key = int | str
 
@@ -47,7 +46,7 @@ class KVStore:
     its own copy, and all must make the same calls of `init` and `push`, in the same order.
     """
 
-    def __init__(self, name: str = "local", *, timeout: float = _TIMEOUT) -> None:
+    def __init__(self, name: str = "local", *, timeout: float = _distributed.TIMEOUT) -> None:
         if not isinstance(name, str):
             raise TypeError(f"kvstore must be a name, a KVStore or None, but is {name!r}")
         if "async" in name:
@@ -216,7 +215,7 @@ class KVStore:
             )
 
 
-def create(name: str = "local", *, timeout: float = _TIMEOUT) -> KVStore:
+def create(name: str = "local", *, timeout: float = _distributed.TIMEOUT) -> KVStore:
     """A store of the given type.
 
     A process's first distributed store joins the other workers, and sets for how many seconds

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from .._files import StrPath
 from .._validation import whole_number
+from ..checkpoint import archive, shards
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.tree import freeze
 from .base import Callback, Record, Run
@@ -17,7 +19,7 @@ class Checkpoint(Callback):
     """Saves all that a run needs to go on as if nothing had happened, and resumes from that.
 
     Args:
-        directory: where the files go. It is made if need be.
+        directory: where the files go. It is made if need be, and refused to a second live run.
         every: the number of updates between saves; by default, it saves after each epoch. It also
             saves when `fit` ends, and on SIGTERM or Ctrl-C.
         keep: how many of the latest checkpoints stay, or None for all.
@@ -67,9 +69,9 @@ class Checkpoint(Callback):
         if self._best and state:
             self._best.load_state_dict(state)
 
-    def _open(self) -> tuple[Path, Any] | None:
-        """Ready the folder, and return the checkpoint to resume from. For rank 0 alone."""
-        self._folder.prepare()
+    def _open(self, run: Run, until: ExitStack) -> tuple[Path, Any] | None:
+        """Take the folder, and return the checkpoint to resume from. For rank 0 alone."""
+        until.enter_context(self._folder.held_by(run))
         if not self.resume:
             self._folder.set_aside()
         return self._folder.newest_whole()
@@ -83,15 +85,22 @@ class Checkpoint(Callback):
         return not epoch_ended and run.step % self.every == 0
 
     def _save(self, run: Run, state: Callable[[], Any]) -> None:
-        """Copy the state here, and write it on another thread. Only one copy exists at a time."""
+        """Copy the state here, and write it on another thread. Only one copy exists at a time.
+
+        Shards are not copied: all workers write theirs first.
+        """
         self._finish_writing()
-        tree = state()
+        tree, workers, sharded = state(), run.module._shard_workers, dict[str, Any]()
         is_best, self._is_best = self._is_best, False
+        if run.rank != 0 and workers is None:
+            return
+        frozen = freeze(tree, sharded)
+        if workers is not None:
+            folder = workers.broadcast_object(self._folder.new_shards(run.step))
+            frozen = archive.with_shards(frozen, shards.write(folder, sharded, workers))
         if run.rank == 0:
             writer = ThreadPoolExecutor(1, "modtrain-checkpoint")
-            self._writing = writer.submit(
-                self._folder.save, run.step, freeze(tree), is_best=is_best
-            )
+            self._writing = writer.submit(self._folder.save, run.step, frozen, is_best=is_best)
             writer.shutdown(wait=False)
 
     def _finish_writing(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .._files import StrPath, atomic_write, read_lines
+from .._files import StrPath, atomic_write, read_text
 from ..errors import FormatError
 from .base import Record, Run
 from .file_logger import FileLogger, unused_path
@@ -41,12 +41,13 @@ class CSVLogger(FileLogger):
             self._set_aside()
             columns, rows = [], []
         kept = [row for row in rows if int(row["step"]) <= run.step]
-        self._rewrite([*columns, *_FIRST_COLUMNS, *run.metric_keys], kept)
+        self._rewrite([*columns, *_FIRST_COLUMNS, *map(_as_text, run.metric_keys)], kept)
 
     def _position(self) -> str:
         return self._first
 
     def _write(self, row: Record) -> None:
+        row = {_as_text(name): value for name, value in row.items()}
         is_same_step = str(self._last.get("step")) == str(row["step"])
         if is_same_step:
             row = self._last | row | {name: self._last.get(name) for name in _TIMING}
@@ -70,8 +71,8 @@ class CSVLogger(FileLogger):
     def _read(self) -> tuple[list[str], list[Record]]:
         """The columns, and the rows but a torn last one. A file of another kind has neither."""
         try:
-            lines = (line for _, line in read_lines(self.path) if line.endswith("\n"))
-            reader = csv.DictReader(lines)
+            lines = io.StringIO(read_text(self.path), newline="")
+            reader = csv.DictReader(line for line in lines if line.endswith(("\n", "\r")))
             columns, rows = list(reader.fieldnames or ()), list(reader)
         except (FileNotFoundError, FormatError, csv.Error):
             return [], []
@@ -91,14 +92,20 @@ class CSVLogger(FileLogger):
 
     def _line(self, row: Record) -> bytes:
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerow(row.get(name) for name in self._columns)
-        return text.getvalue().encode()
+        # With a line end of its own, the writer would not quote a name that has the other.
+        csv.writer(text).writerow(row.get(name) for name in self._columns)
+        return text.getvalue().removesuffix("\r\n").encode() + b"\n"
 
     def _set_aside(self) -> None:
         if self.path.exists() and self.path.stat().st_size:
             aside = unused_path(self.path.parent, f"{self.path.stem}.earlier-", self.path.suffix)
             self.path.rename(aside)
             logging.info('Moved the log of an earlier run to "%s"', aside)
+
+
+def _as_text(name: str) -> str:
+    """With escapes for what a text file cannot hold, such as a file name's stray bytes."""
+    return name.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
 def _stamp(row: Record) -> str:

@@ -47,14 +47,18 @@ class GradientGuard(Callback):
         self._unbounded = {name for name, state in states if state.isinf().any()}
 
     def _inspect(self, run: Run, gradients: Gradients) -> None:
-        if gradients.arrays[0].is_cpu and self._is_well_within_bounds(gradients):
+        shards = gradients.shards
+        if gradients.arrays[0].is_cpu and not shards and self._is_well_within_bounds(gradients):
             return
         sums = _absolute_sums(gradients.arrays)
+        sizes = [array.numel() for array in gradients.arrays]
+        if shards:
+            sums = shards.total(torch.stack(list(sums))).unbind()
+            sizes = [shards.sizes[name] for name in gradients.names]
         excused = (
             torch.zeros_like(sums[0]) if gradients.is_excused is None else gradients.is_excused
         )
         values = Download(torch.stack([*sums, excused]))
-        sizes = [array.numel() for array in gradients.arrays]
         self._unread.append(
             _Reading(run.step + 1, gradients.names, sizes, gradients.rescale, values)
         )
@@ -63,7 +67,7 @@ class GradientGuard(Callback):
 
     def _is_well_within_bounds(self, gradients: Gradients) -> bool:
         """The 2-norm is quicker. The 1-norm is between it and `sqrt(count)` times as much."""
-        _, arrays, rescale, _ = gradients
+        arrays, rescale = gradients.arrays, gradients.rescale
         norm = abs(rescale) * math.sqrt(sum([array.dot(array).item() for array in arrays]))
         count = sum(map(torch.numel, arrays))
         return 2 * self.min_mean * count < norm < self.max_mean * math.sqrt(count) / 2

@@ -1,38 +1,81 @@
 """Our one file format: a frozen tree as safetensors, with its JSON among the metadata."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._distributed import SINGLE_PROCESS, ProcessGroup
 from .._files import StrPath, atomic_write
 from ..errors import FormatError, UnsupportedError
-from .tree import Frozen, thaw
+from . import shards
+from .tree import Frozen, raw_bytes, thaw
 
-VERSION = 2
+VERSION = 3
 
 RUN, OPTIMIZER = "modtrain run", "modtrain optimizer"
 """What a file may hold."""
 
+# The tensor that holds a `shards.Index`, as JSON.
+_INDEX = "$shards"
+
 
 def write(path: StrPath, kind: str, frozen: Frozen) -> None:
-    """Write the file whole and synced, or leave `path` as it was."""
-    from safetensors.torch import save
+    """Write the file whole and synced, or leave `path` as it was.
 
+    The tensors are streamed. safetensors' own writers copy them, or leave a stray file at a kill.
+    """
     metadata = {
         "kind": kind,
         "version": str(VERSION),
         "state": frozen.text,
         "crc32": frozen.checksum(),
     }
+    # The widest first, so that each is aligned.
+    tensors = dict(sorted(frozen.tensors.items(), key=lambda item: -item[1].itemsize))
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {
+            "dtype": _type_code(tensor.dtype),
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
     with atomic_write(path) as file:
-        file.write(save(frozen.tensors, metadata))
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(map(raw_bytes, tensors.values()))
 
 
-def read(path: StrPath, kind: str) -> Any:
-    """The tree in a file of this `kind`. Any damage is a FormatError."""
+def with_shards(frozen: Frozen, index: shards.Index) -> Frozen:
+    """`frozen`, which knows where the rest of its tensors are."""
+    text = torch.frombuffer(bytearray(json.dumps(index).encode()), dtype=torch.uint8)
+    return frozen._replace(tensors=frozen.tensors | {_INDEX: text})
+
+
+def shards_of(path: StrPath) -> shards.Index | None:
+    with _opened(os.fspath(path)) as file:
+        has_some = _INDEX in file.keys()  # noqa: SIM118
+        return json.loads(bytes(raw_bytes(file.get_tensor(_INDEX)))) if has_some else None
+
+
+def read(
+    path: StrPath,
+    kind: str,
+    allocate: shards.Allocate = shards.on_host,
+    workers: ProcessGroup = SINGLE_PROCESS,
+) -> Any:
+    """The tree in a file of this `kind`. Any damage is a FormatError.
+
+    Tensors that were sharded are read to where `allocate` says, by all of `workers`.
+    """
     name = os.fspath(path)
     with _opened(name) as file:
         metadata, tensors = file.metadata() or {}, _tensors(file)
@@ -48,6 +91,11 @@ def read(path: StrPath, kind: str) -> Any:
     frozen = Frozen(metadata.get("state", ""), tensors)
     if frozen.checksum() != metadata.get("crc32"):
         raise FormatError(f"'{name}' is damaged: its content does not match its checksum")
+    if index := shards_of(name) if _INDEX in tensors else None:
+        shards.check_sizes(parent := Path(name).resolve().parent, index)
+        if allocate is not shards.nowhere:
+            shards.check_contents(parent, index, workers)
+        tensors |= shards.read(parent, index, allocate)
     return thaw(frozen)
 
 
@@ -61,6 +109,13 @@ def is_archive(path: StrPath) -> bool:
     """Whether the file starts as safetensors does: the header's length, then its JSON."""
     with open(path, "rb") as file:
         return file.read(10)[5:] == b'\0\0\0{"'
+
+
+@cache
+def _type_code(dtype: torch.dtype) -> str:
+    from safetensors.torch import save
+
+    return json.loads(save({"none": torch.empty(0, dtype=dtype)})[8:])["none"]["dtype"]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from .._files import StrPath, atomic_write
 from ..errors import FormatError, MissingFileError, ModtrainWarning, ParameterError
 from ..ndarray import NDArray
 from ..symbol import Symbol
-from . import archive
+from . import archive, shards
 
 Params = dict[str, NDArray]
 
@@ -101,7 +101,11 @@ def read_params(path: StrPath, *, averaged: bool = False) -> tuple[Params, Param
 
 
 def _params_of_run(path: StrPath, averaged: bool) -> tuple[Params, Params]:
-    run = archive.read(path, archive.RUN)
+    def allocate(name: str, *like: Any) -> torch.Tensor:
+        is_wanted = name.startswith("arg/") or (averaged and "/average/" in name)
+        return (shards.on_host if is_wanted else shards.nowhere)(name, *like)
+
+    run = archive.read(path, archive.RUN, allocate)
     if averaged is NOT_GIVEN and _was_best_by_its_average(run):
         warnings.warn(
             f"'{path}' was its run's best by the average of the weights, but these are the raw "

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._dtensor import is_sharded
 from .._optional import is_mxnet, is_mxnet_loaded
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor, to_mxnet
@@ -27,17 +28,25 @@ class Frozen(NamedTuple):
         total = zlib.crc32(self.text.encode())
         for name, tensor in sorted(self.tensors.items()):
             total = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), total)
-            total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+            total = zlib.crc32(raw_bytes(tensor), total)
         return f"{total:08x}"
 
 
-def freeze(tree: Any) -> Frozen:
-    """Copy `tree`. A value that cannot be stored is a TypeError that gives its path."""
+def freeze(tree: Any, sharded: dict[str, torch.Tensor] | None = None) -> Frozen:
+    """Copy `tree`. A value that cannot be stored is a TypeError that gives its path.
+
+    Sharded tensors go into `sharded` as they are. Without that, all workers gather them.
+    """
     tensors: dict[str, torch.Tensor] = {}
 
-    def keep(tensor: torch.Tensor, path: str) -> str:
-        while path in tensors:
+    def keep(tensor: Any, path: str) -> str:
+        while path in tensors or path in (sharded or ()):
             path += "'"
+        if is_sharded(tensor):
+            if sharded is not None:
+                sharded[path] = tensor.detach()
+                return path
+            tensor = tensor.full_tensor()
         tensors[path] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         return path
 
@@ -90,6 +99,8 @@ def thaw(frozen: Frozen) -> Any:
                 return frozen.tensors[name].numpy().tobytes()
             case [("$tensor", name)]:
                 return frozen.tensors[name]
+            case [("$ndarray", name)] if frozen.tensors[name].is_meta:
+                return frozen.tensors[name]  # It has not been read.
             case [("$mxnet", name)] if is_mxnet_loaded():
                 return to_mxnet(frozen.tensors[name])
             case [("$ndarray" | "$mxnet", name)]:
@@ -101,6 +112,11 @@ def thaw(frozen: Frozen) -> Any:
         return node
 
     return json.loads(frozen.text, object_hook=decode)
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The memory of one of a `Frozen`'s tensors."""
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def _as_bytes(content: bytes) -> torch.Tensor:

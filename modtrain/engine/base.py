@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from .._distributed import ProcessGroup
 from ..batch.normalise import InputSpec
 from ..batch.tree import ArrayTree, TreeReader
 from ..context import Context, torch_device
@@ -30,6 +31,9 @@ Capture = Callable[[str, Callable[[], Any]], Callable[[], None] | None]
 
 Broadcast = Callable[[Sequence[torch.Tensor]], None]
 """Copies the first of one tensor for each device over the others."""
+
+Paused = Callable[[], AbstractContextManager[None]]
+"""What a pass waits within, while other devices' passes run the same model."""
 
 _PLAINLY = nullcontext()
 _COMPILED_BUCKETS = 4
@@ -77,6 +81,10 @@ class Engine(ABC):
     """Auxiliary states that a file of parameters may lack."""
     runs_unsplit = False
     """Whether its first device has to run every batch whole."""
+    syncs_every_batch_norm = False
+    """`Module`'s `sync_batch_norm`."""
+    shard_workers: ProcessGroup | None = None
+    """Set if each of these holds a part of the parameters, and so has to join in every pass."""
     replicas: Sequence[Replica] = ()
     """Those of the module, once it is bound."""
 
@@ -164,6 +172,19 @@ class Engine(ABC):
         """What the devices' forward passes run within. Those in training have a `grad_req`."""
         return _PLAINLY
 
+    @property
+    def syncs_batch_norm(self) -> bool:
+        """Whether any layer's statistics are over all devices and workers."""
+        return False
+
+    def in_threads(self) -> AbstractContextManager[None]:
+        """Within `with`, each device's pass may run on a thread of its own."""
+        return _PLAINLY
+
+    def sharing_statistics(self, devices: int) -> AbstractContextManager[Paused]:
+        """What that many devices' training passes run within, if it `syncs_batch_norm`."""
+        return nullcontext(nullcontext)
+
     def send_weights(self, broadcast: Broadcast) -> None:
         """An update has changed the first replica's weights, which the others need."""
         broadcast([replica.params.buffers[0] for replica in self.replicas])
@@ -195,6 +216,14 @@ class Engine(ABC):
         """
         return None
 
+    def as_stored(self, name: str, shard: torch.Tensor) -> torch.Tensor:
+        """An array like the parameter `name`, with what a checkpoint needs to place it."""
+        return shard
+
+    def as_held(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """This worker's shard of such an array, or of a whole one."""
+        return value
+
     def as_mxnet_has(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Contiguous copies on the host, in float32 wherever that holds them."""
 
@@ -219,6 +248,9 @@ class DeviceExecutor(ABC):
 
     The properties carry MXNet's names, for scripts that reach into `_exec_group.execs`.
     """
+
+    autotunes = False
+    """Whether cuDNN times its algorithms for this shape."""
 
     def __init__(
         self, engine: Engine, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str]
@@ -278,6 +310,22 @@ class DeviceExecutor(ABC):
             else:
                 pairs.append((buffer, source))
         return pairs
+
+    def load_filler(self) -> None:  # noqa: B027
+        """Have some inputs, for a pass that only other workers need. Zeros or old ones do."""
+
+    @property
+    def work(self) -> int:
+        """About how many values a pass computes."""
+        return self.plan.activations
+
+    def forward_is_self_contained(self, is_train: bool) -> bool:
+        """Get ready for it, and tell if it runs no user's Python and draws no random numbers."""
+        return False
+
+    def backward_is_self_contained(self) -> bool:
+        """Likewise."""
+        return False
 
     @abstractmethod
     def forward(self, is_train: bool = False) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from .._dtensor import is_sharded
 from .._files import StrPath
 from .._optional import import_mxnet, is_mxnet
 from ..context import Context
@@ -54,6 +55,10 @@ def create_network_engine(
     own = "torch" if isinstance(model, torch.nn.Module) else "jax"
     if name not in (None, own):
         raise ValueError(f"a {type(model).__name__} runs on engine={own!r}, not on {name!r}")
+    if own == "torch" and _is_fully_sharded(model):
+        from .torch.nn.sharded import ShardedEngine
+
+        return ShardedEngine(model, loss, contexts, precision)
     if own == "torch":
         from .torch.nn.engine import TorchNetworkEngine
 
@@ -69,6 +74,13 @@ def is_network(model: Any) -> bool:
     """Whether `model` is a `torch.nn.Module`, or a Flax module of either kind."""
     flax = (getattr(sys.modules.get(name), "Module", None) for name in ("flax.linen", "flax.nnx"))
     return isinstance(model, (torch.nn.Module, *filter(None, flax)))
+
+
+def _is_fully_sharded(model: torch.nn.Module) -> bool:
+    """A layer of it may hold whole parameters for now."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    is_wrapped = any(isinstance(layer, kind) for layer in model.modules())
+    return is_wrapped or any(map(is_sharded, model.parameters()))
 
 
 def _check_options(compile: Compile, precision: Precision) -> None:

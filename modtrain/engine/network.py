@@ -90,6 +90,7 @@ class NetworkEngine(Engine):
     """A network's parameters have names and shapes only once `prepare` has seen its inputs."""
 
     gives_logits = True
+    can_probe = True
     trees: TreeReader
 
     def __init__(self, model: Any, objective: Objective) -> None:
@@ -137,8 +138,8 @@ class NetworkEngine(Engine):
     @abstractmethod
     def gathered_loss(
         self, returned: Any, labels: Mapping[str, Any], plan: ShapePlan, rows: int, training: bool
-    ) -> tuple[LossTerm, Callable[[], None]]:
-        """The loss of these tensors, and what then sends its gradient back through them."""
+    ) -> tuple[LossTerm, Callable[[Any], None]]:
+        """The loss of these tensors, and what sends a factor times its gradient back."""
 
     @property
     @abstractmethod
@@ -199,14 +200,14 @@ class NetworkEngine(Engine):
         described = InputSpec.described_by(data, labels)
         self._hints = {desc.name: desc.dtype for desc in (*data, *labels)}
         shapes = {desc.name: desc.shape for desc in data}
-        self.is_probed = not any(map(self._is_tree, shapes))
+        self.is_probed = self.can_probe and not any(map(self._is_tree, shapes))
         try:
             if self.is_probed:
                 probes = self._probes(shapes, described, count_rows(shapes, described))
                 # A detector, for one, returns a list with an entry for each row.
                 self.is_probed = probes[0][1].outputs.keys() == probes[-1][1].outputs.keys()
                 self.output_names[:], self._layers = probes[0][1].outputs, probes[0][1].layers
-            else:
+            elif self.can_probe:
                 self._find_integer_arrays(data[0].name)
                 self._with_fitting_types(shapes, self._start)
         except ShapeError as error:
@@ -249,6 +250,10 @@ class NetworkEngine(Engine):
             plan = self._probed_plan(inputs, described, rows)
             seen[sizes] = plan.checked_labels or next(iter(seen.values()), ())
         return replace(plan, inputs=inputs, activations=work)
+
+    def tree_type(self, name: str) -> TreeType:
+        """That of an input which was bound as a tree."""
+        return TreeType.of(self._hints[name])
 
     def last_layer(self, param_names: Collection[str]) -> list[str]:
         if self._layers is None:

@@ -10,8 +10,8 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -28,6 +28,24 @@ _ALIGNMENT = 16
 A = TypeVar("A", bound="Arrays")
 
 GradientSink = Callable[[str, Tensor], None]
+
+
+class GradientSinks(NamedTuple):
+    """Where a backward pass may send each gradient as soon as it is whole."""
+
+    taking: GradientSink
+    """For one that the replica then does not keep."""
+    seeing: GradientSink | None
+    """For one that it keeps."""
+
+
+class Shards(NamedTuple):
+    """For a replica that holds a part of each parameter."""
+
+    total: Callable[[Tensor], Tensor]
+    """From some sums over this worker's shards to those over the whole. All workers call it."""
+    sizes: Mapping[str, int]
+    """The elements of each whole parameter."""
 
 
 class ParamSlice(NamedTuple):
@@ -154,6 +172,8 @@ class Replica(ABC):
         """Whether a backward pass, or a script that asked for the arrays, may have set them."""
         self.has_live_arrays = False
         """Whether a script has been given arrays through which it could watch a step."""
+        self.sink: GradientSink | None = None
+        """What is shown the gradients that the running backward pass stores here."""
 
     @property
     @abstractmethod
@@ -172,6 +192,10 @@ class Replica(ABC):
     def gradient_layout(self) -> Layout:
         """That of `grads`."""
         return self.grads.slices
+
+    @property
+    def shards(self) -> Shards | None:
+        return None
 
     def states(self) -> Mapping[str, Tensor]:
         """What a resumed run needs of this device, beside the parameters."""
@@ -193,9 +217,18 @@ class Replica(ABC):
     def show_gradients(self, gradients: Arrays) -> None:  # noqa: B027
         """These are what an update is about to apply."""
 
-    def handing_over(self, sink: GradientSink) -> AbstractContextManager[None]:
-        """Within `with`, a backward pass may give `sink` a gradient, and then not keep it."""
-        return nullcontext()
+    @contextmanager
+    def sending_to(self, sinks: GradientSinks) -> Iterator[None]:
+        """For a backward pass within `with`."""
+        try:
+            self.sink = sinks.seeing
+            yield
+        finally:
+            self.sink = None
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        return False
 
     def holding_back_hooks(self) -> AbstractContextManager[None]:
         """Within `with`, the gradient hooks of parameters do not run."""

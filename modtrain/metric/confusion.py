@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,15 @@ from .streaming import Stats, StreamingMetric, _Tally
 __all__ = ["PCC"]
 
 # Where only the data tells the number of classes, a stray value must not take all memory.
-_MOST_CLASSES_GUESSED = 2**14
+_MOST_CLASSES_GUESSED = 2**20
+
+
+class Margins(NamedTuple):
+    """All that the scores read of a confusion matrix: for each class, three counts of labels."""
+
+    hits: Tensor
+    true: Tensor
+    predicted: Tensor
 
 
 class ConfusionMetric(StreamingMetric):
@@ -24,13 +32,16 @@ class ConfusionMetric(StreamingMetric):
 
     Predictions are scores along `axis`, or one value for each label: a class index, or the
     probability of class 1. Ignored labels are left out.
+
+    Its one statistic is the matrix, or beyond `_most_in_matrix` classes, its stacked `Margins`.
     """
 
     axis = 1
     num_classes: int | None = None
     ignore_label: float | None = None
+    _most_in_matrix = 2**10
 
-    def _score(self, matrix: Tensor) -> float:
+    def _score(self, margins: Margins) -> float:
         raise NotImplementedError
 
     def _measure(self, labels: Labels, pred: Tensor) -> Stats:
@@ -55,28 +66,36 @@ class ConfusionMetric(StreamingMetric):
         # Ignored labels go to an extra first row. On a GPU, selecting or `bincount` would wait,
         # and an index out of range would end the process.
         rows = move(truth, pred).long().clamp(-1, classes - 1).add_(1)
-        cells = rows.mul_(classes).add_(guess.clamp_(0, classes - 1)).flatten()
-        counts = cells.new_zeros((classes + 1) * classes)
-        counts.scatter_add_(0, cells, cells.new_ones(1).expand_as(cells))
-        return [counts[classes:].view(classes, classes)]
+        guess = guess.clamp_(0, classes - 1)
+        if classes <= self._most_in_matrix:
+            counts = _counted(rows.mul_(classes).add_(guess), (classes + 1) * classes)
+            return [counts[classes:].view(classes, classes)]
+        guess = guess.add_(1).mul_(rows > 0)
+        columns = rows * (rows == guess), rows, guess
+        return [torch.stack([_counted(each, classes + 1)[1:] for each in columns])]
 
     def _merge(self, a: Stats, b: Stats) -> Stats:
-        small, large = sorted((a[0], b[0]), key=len)
-        if missing := len(large) - len(small):
-            small = pad(small, (0, missing, 0, missing))
+        small, large = sorted((a[0], b[0]), key=lambda counts: counts.shape[1])
+        missing = large.shape[1] - small.shape[1]
+        if not (is_matrix(small) and is_matrix(large)):
+            small, large = torch.stack(margins_of(small)), torch.stack(margins_of(large))
+        if missing:
+            small = pad(small, (0, missing, 0, len(large) - len(small)))
         return [small + large]
 
     def _sum_and_count(self, stats: Stats) -> Sequence[float]:
-        return (self._score(stats[0].double()), 1) if stats[0].any() else (0.0, 0)
+        margins = margins_of(stats[0].double())
+        return (self._score(margins), 1) if margins.true.any() else (0.0, 0)
 
-    def _matrix(self, tally: _Tally) -> Tensor:
-        """The matrix of `_local` or `_global`; all zero if that has seen nothing."""
+    def _counts(self, tally: _Tally) -> Tensor:
+        """The statistic of `_local` or `_global`; all zero if that has seen nothing."""
         self._totals(tally)
         if tally.outputs:
             return tally.outputs[0][0]
         seen = self._global.outputs
-        classes = len(seen[0][0]) if seen else self.num_classes or 0
-        return torch.zeros(classes, classes, dtype=torch.int64)
+        classes = seen[0][0].shape[1] if seen else self.num_classes or 0
+        rows = classes if classes <= self._most_in_matrix else len(Margins._fields)
+        return torch.zeros(rows, classes, dtype=torch.int64)
 
 
 @registry.register
@@ -92,11 +111,27 @@ class PCC(ConfusionMetric):
     ) -> None:
         super().__init__(name, output_names, label_names)
 
-    def _score(self, matrix: Tensor) -> float:
-        total, true, predicted = matrix.sum(), matrix.sum(1), matrix.sum(0)
+    def _score(self, margins: Margins) -> float:
+        hits, true, predicted = margins
+        total = true.sum()
         spread = float(true.dot(total - true) * predicted.dot(total - predicted))
-        agreement = float(matrix.trace() * total - true.dot(predicted))
+        agreement = float(hits.sum() * total - true.dot(predicted))
         return agreement / math.sqrt(spread) if spread else math.nan
+
+
+def is_matrix(counts: Tensor) -> bool:
+    return counts.shape[0] == counts.shape[1]
+
+
+def margins_of(counts: Tensor) -> Margins:
+    if is_matrix(counts):
+        return Margins(counts.diagonal(), counts.sum(1), counts.sum(0))
+    return Margins(*counts)
+
+
+def _counted(indices: Tensor, size: int) -> Tensor:
+    indices = indices.flatten()
+    return indices.new_zeros(size).scatter_add_(0, indices, indices.new_ones(1).expand_as(indices))
 
 
 def _as_classes(pred: Tensor, is_logit: bool) -> Tensor:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import UnsupportedError
 from .base import Names, registry
-from .confusion import ConfusionMetric
+from .confusion import ConfusionMetric, Margins, is_matrix, margins_of
 from .streaming import _Tally
 
 __all__ = ["IoU", "MeanIoU", "PixelAccuracy"]
@@ -16,6 +17,7 @@ __all__ = ["IoU", "MeanIoU", "PixelAccuracy"]
 
 class _Segmentation(ConfusionMetric):
     _default_name: str
+    _most_in_matrix = 2**14
 
     def __init__(
         self,
@@ -38,7 +40,12 @@ class _Segmentation(ConfusionMetric):
 
     def confusion_matrix(self) -> np.ndarray:
         """The pixels since `reset`, by true class (rows) and predicted class (columns)."""
-        return self._matrix(self._global).numpy().copy()
+        if not is_matrix(counts := self._counts(self._global)):
+            raise UnsupportedError(
+                f"the matrix is kept for up to {self._most_in_matrix:,} classes, but there are "
+                f"{counts.shape[1]:,}. Count the pairs in a metric of your own."
+            )
+        return counts.numpy().copy()
 
 
 @registry.register
@@ -48,8 +55,8 @@ class PixelAccuracy(_Segmentation):
 
     _default_name = "pixel_accuracy"
 
-    def _score(self, matrix: Tensor) -> float:
-        return float(matrix.trace() / matrix.sum())
+    def _score(self, margins: Margins) -> float:
+        return float(margins.hits.sum() / margins.true.sum())
 
 
 @registry.register
@@ -67,9 +74,10 @@ class MeanIoU(_Segmentation):
 
     _default_name = "miou"
 
-    def _score(self, matrix: Tensor) -> float:
-        is_class = torch.tensor([index != self.ignore_label for index in range(len(matrix))])
-        return float(_overlaps(matrix)[is_class].nanmean())
+    def _score(self, margins: Margins) -> float:
+        overlaps = _overlaps(margins)
+        is_class = torch.tensor([index != self.ignore_label for index in range(len(overlaps))])
+        return float(overlaps[is_class].nanmean())
 
 
 @registry.register
@@ -88,13 +96,12 @@ class IoU(MeanIoU):
         return self._by_class(self._global)
 
     def _by_class(self, tally: _Tally) -> tuple[list[str], list[float]]:
-        matrix = self._matrix(tally).double()
-        values = _overlaps(matrix).nan_to_num(0 if matrix.any() else math.nan).tolist()
+        margins = margins_of(self._counts(tally).double())
+        values = _overlaps(margins).nan_to_num(0 if margins.true.any() else math.nan).tolist()
         classes = [index for index in range(len(values)) if index != self.ignore_label]
         return [f"{self.name}_{index}" for index in classes], [values[index] for index in classes]
 
 
-def _overlaps(matrix: Tensor) -> Tensor:
+def _overlaps(margins: Margins) -> Tensor:
     """Each class's intersection over union; NaN where the union is empty."""
-    hits = matrix.diagonal()
-    return hits / (matrix.sum(0) + matrix.sum(1) - hits)
+    return margins.hits / (margins.true + margins.predicted - margins.hits)

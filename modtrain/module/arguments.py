@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._distributed import local_rank
 from .._validation import as_list, whole_number
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import as_descs
@@ -43,9 +44,15 @@ def as_names(names: Any) -> list[str]:
 
 
 def contexts(context: Any) -> list[Context]:
-    """One context or several, as a list of ours. "auto" is all GPUs, or else the CPU."""
+    """One context or several, as a list of ours. "auto" is all GPUs, or else the CPU.
+
+    Under torchrun it is this worker's GPU.
+    """
     if isinstance(context, str) and context == "auto":
-        return [gpu(index) for index in range(num_gpus())] or [cpu()]
+        gpus = [gpu(index) for index in range(num_gpus())]
+        if gpus and (rank := local_rank()) is not None:
+            return [gpus[rank % len(gpus)]]  # A scheduler may show each worker its own GPU alone.
+        return gpus or [cpu()]
     if not (found := [as_context(each) for each in as_list(context)]):
         raise ValueError("a module needs at least one context, such as cpu(0) or gpu(0)")
     return found

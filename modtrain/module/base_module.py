@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-from .._distributed import SINGLE_PROCESS, ProcessGroup
+from .._distributed import SINGLE_PROCESS, ProcessGroup, launch_size
 from .._files import StrPath
 from .._validation import as_list, given
 from ..batch.concat import concatenate_outputs
@@ -36,7 +36,7 @@ from ..parallel.optimizer_config import (
 )
 from ..parallel.scatter_gather import Tensors
 from ..training.checkpointer import Checkpointer
-from ..training.data import TrainLoader, read_batches
+from ..training.data import TrainLoader, read_eval_batches
 from ..training.evaluator import Evaluator, evaluate, record_keys, with_parts
 from ..training.protocol import ModelPart
 from ..training.trainer import Hooks, Trainer
@@ -119,8 +119,17 @@ class BaseModule:
         check_length(num_epoch, max_steps)
         if eval_every and eval_data is train_data and hasattr(train_data, "next"):
             raise ValueError("with eval_every, eval_data needs an iterator of its own")
+        if kvstore is DEFAULT_KVSTORE and self._shard_workers is not None:
+            kvstore = "dist_sync"
         is_given = kvstore is not DEFAULT_KVSTORE
         process_group = as_kvstore(kvstore)._workers if is_given else self._workers
+        if not is_given and process_group.size < launch_size():
+            warnings.warn(
+                f"this is one of {launch_size()} workers, but fit was given no kvstore, so each "
+                "trains a model of its own. Pass kvstore='dist_sync', or 'local' if that is meant.",
+                ModtrainWarning,
+                stacklevel=2,
+            )
         if eval_metric is DEFAULT_METRIC and self._own_loss and self._own_loss.is_models_own:
             eval_metric = "loss"
         metric = scope["eval_metric"] = as_metric(eval_metric)
@@ -142,9 +151,10 @@ class BaseModule:
         for callback in callbacks:
             callback.reset(run)
 
-        checkpointer = Checkpointer(run, process_group, callbacks)
-        loader = TrainLoader(train_data, run, process_group, checkpointer.saved_loaders())
-        with self._in_call():
+        with ExitStack() as stack:
+            checkpointer = Checkpointer(run, process_group, callbacks, stack)
+            loader = TrainLoader(train_data, run, process_group, checkpointer.saved_loaders())
+            stack.enter_context(self._in_call())
             self._bind_to_train(*loader.shapes(), force_rebind)
             if monitor is not None:
                 self.install_monitor(monitor)
@@ -224,9 +234,9 @@ class BaseModule:
         refuse(sparse_row_id_fn=sparse_row_id_fn)
         self._require_model("predict")
         fetch = partial(one_epoch, eval_data, reset=reset, limit=num_batch)
-        batches = read_batches(self, eval_data, fetch, SINGLE_PROCESS, labels_optional=True)
+        batches = read_eval_batches(self, eval_data, fetch, SINGLE_PROCESS, labels_optional=True)
         try:
-            for nbatch, (batch, _) in enumerate(batches):
+            for nbatch, batch in enumerate(batches):
                 assert batch is not None  # A lone process never waits for others.
                 self.forward(batch.source, is_train=False)
                 yield self._drop_padded_rows(self.get_outputs()), nbatch, batch.source
@@ -432,6 +442,11 @@ class BaseModule:
         parts = self._model_parts() if self.optimizer_initialized else []
         return parts[0].update.process_group if parts else SINGLE_PROCESS
 
+    @property
+    def _shard_workers(self) -> ProcessGroup | None:
+        """Those over which its model is sharded, if it is."""
+        return None
+
     def _sole_reader(self) -> DataParallel | None:
         """What runs a loop's batches, if no override of a script's gets to see them."""
         return None
@@ -450,7 +465,7 @@ class BaseModule:
     def _require_model(self, action: str) -> None:
         self._require(action, params=True)
 
-    def _named_arrays(self) -> tuple[Tensors, Tensors]:
+    def _named_arrays(self, *, on_host: bool = True) -> tuple[Tensors, Tensors]:
         """`get_params` for reading at once: in their own types, and copied only where need be."""
         args, aux = ({n: as_tensor(a) for n, a in kind.items()} for kind in self.get_params())
         return args, aux

@@ -57,6 +57,7 @@ class BucketingModule(BaseModule):
         engine: str | None = None,
         compile: Compile = "auto",
         precision: Precision = "float32",
+        sync_batch_norm: bool = False,
     ) -> None:
         super().__init__(logger)
         if default_bucket_key is None:
@@ -72,6 +73,7 @@ class BucketingModule(BaseModule):
             "engine": engine,
             "compile": compile,
             "precision": precision,
+            "sync_batch_norm": sync_batch_norm,
         }
         self._buckets = BucketCache(sym_gen, default_bucket_key, options)
         self._sym_gen = sym_gen

@@ -17,8 +17,8 @@ from ..engine.base import DeviceExecutor, Engine
 from ..engine.factory import Compile, Precision, create_engine
 from ..errors import CallOrderError, ShapeError
 from ..ndarray.interop import as_tensor
-from ..parallel.communicator import GradientReducer
 from ..parallel.data_parallel import DataParallel
+from ..parallel.reducer import GradientReducer
 from ..symbol.outline import Shape
 from ..symbol.rows import RowAxis, with_rows
 from . import arguments
@@ -251,9 +251,13 @@ class DataParallelExecutorGroup(DataParallel):
 
     # The first release's names for what is now `DataParallel`'s and `Communicator`'s.
 
-    sit_out = DataParallel.skip_batch
     progress = DataParallel.executors_state_dict
     resume = DataParallel.load_executors_state_dict
+
+    def sit_out(self) -> None:
+        """Leave the gradients of a step in which only other processes have rows."""
+        self.skip_forward(is_train=True)
+        self.skip_backward()
 
     def summed_gradients(self) -> torch.Tensor:
         """The flat sum of all devices' gradients, on the first device."""

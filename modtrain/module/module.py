@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import kvstore as kvstores
 from .. import random
-from .._distributed import SINGLE_PROCESS
+from .._distributed import SINGLE_PROCESS, ProcessGroup
 from .._files import StrPath
 from .._validation import as_list, given
 from ..batch.concat import array_like
@@ -26,7 +26,7 @@ from ..engine.base import Engine, ExecutionMode
 from ..engine.factory import Compile, Precision, create_engine, create_network_engine, is_network
 from ..engine.losses import LossSpec
 from ..engine.network import NetworkEngine
-from ..errors import CallOrderError, ModtrainWarning
+from ..errors import CallOrderError, ModtrainWarning, UnsupportedError
 from ..metric.loss_parts import LossParts
 from ..ndarray.interop import as_tensor
 from ..parallel.data_parallel import DataParallel
@@ -72,11 +72,13 @@ class Module(BaseModule):
     function gives for the loss's labels or the model's arguments.
 
     `context` is one device or a list: as a `Context`, a `torch.device` or its name. "auto" is all
-    GPUs, or else the CPU.
+    GPUs, or under torchrun this worker's, or else the CPU.
 
     A symbol's `engine` is "torch" or "mxnet"; by default, MODTRAIN_ENGINE or else its own. On the
     torch engine, `compile` says whether to use `torch.compile` and CUDA graphs ("auto": where they
     pay), and `precision` what to compute in. Weights stay float32.
+
+    With `sync_batch_norm`, every BatchNorm trains on the statistics of all devices and workers.
     """
 
     def __init__(
@@ -99,6 +101,7 @@ class Module(BaseModule):
         engine: str | None = None,
         compile: Compile = "auto",
         precision: Precision = "float32",
+        sync_batch_norm: bool = False,
     ) -> None:
         super().__init__(logger)
         arguments.refuse(group2ctxs=group2ctxs, compression_params=compression_params)
@@ -125,10 +128,16 @@ class Module(BaseModule):
                 "ends in its loss, such as SoftmaxOutput(use_ignore=True, smooth_alpha=0.1)."
             )
         else:
+            engine = engine or ("torch" if sync_batch_norm else None)
             self._engine = create_engine(symbol, engine, compile, precision)
             arguments.check_names(
                 self._fixed_param_names, self._engine.arg_names, "fixed_param_names"
             )
+        if sync_batch_norm and self._engine.name != "torch":
+            raise UnsupportedError(
+                f"sync_batch_norm needs the torch engine, not {self._engine.name}"
+            )
+        self._engine.syncs_every_batch_norm = bool(sync_batch_norm)
         self._symbol = self._engine.graph
         self._network = self._engine if isinstance(self._engine, NetworkEngine) else None
         self._names = InputNames(self._engine.arg_names, data_names, label_names, state_names)
@@ -408,6 +417,7 @@ class Module(BaseModule):
         """Run one batch, or a list with one for each device. Its rows run as given, padding too."""
         self._require("forward", params=True)
         workers = self._param_update.process_group if self.optimizer_initialized else SINGLE_PROCESS
+        self._exec_group.workers = self._engine.shard_workers or workers
         # A GPU's generator has the rank in its seed. The CPU's also shuffles, alike on all workers.
         draws_apart = workers.size > 1 and self._context[0].device_type != "gpu"
         with random.apart(workers.rank) if draws_apart else _AS_IT_IS:
@@ -617,6 +627,10 @@ class Module(BaseModule):
     def _model_parts(self) -> list[ModelPart]:
         return [ModelPart(self._exec_group, self._param_update, self.averaged)]
 
+    @property
+    def _shard_workers(self) -> ProcessGroup | None:
+        return self._engine.shard_workers
+
     def _sole_reader(self) -> DataParallel | None:
         if not self.binded:
             return None
@@ -625,30 +639,29 @@ class Module(BaseModule):
 
     def _fused_train_step(self, data_batch: Any) -> bool:
         group, update = self._exec_group, self._param_update
-        step, sink = self._engine.fused_train_step(update.updater), update.early_sink(group)
-        if (step is None and sink is None) or not self._is_unwatched():
+        step, is_early = (
+            self._engine.fused_train_step(update.updater),
+            update.takes_gradients_early(group),
+        )
+        if (step is None and not is_early) or not self._is_unwatched():
             return False
         if step is not None and update.is_optimizer_alone(group):
             with self._engine.stepping(True):
                 group.run_fused(data_batch, step)
             return True
-        if sink is None:
-            return False
-        try:
-            group.gradient_sink = sink
-            self.forward_backward(data_batch)
-        finally:
-            group.gradient_sink = None
-        self.update()
-        return True
+        if is_early:
+            self.forward(data_batch, is_train=True)
+            DataParallel.backward(group, None, update.sinks)
+            self.update()
+        return is_early
 
     def _is_unwatched(self) -> bool:
         """Whether no code of a script's can look at a step between its passes and its update."""
         group = self._exec_group
         has_live_arrays = any(replica.has_live_arrays for replica in group.replicas)
         is_watched = has_live_arrays or group.hooks or self.inputs_need_grad or self._is_averaged
-        steps = self.forward_backward, self.forward, self.backward, self.update, group.forward
-        return not is_watched and are_built_in(*steps)
+        steps = self.forward_backward, self.forward, self.backward, self.update
+        return not is_watched and are_built_in(*steps, group.forward, group.backward)
 
     @contextmanager
     def _in_call(self, training: bool | None = None) -> Iterator[None]:
@@ -657,9 +670,10 @@ class Module(BaseModule):
                 self._engine.wait()
             yield
 
-    def _named_arrays(self) -> tuple[Tensors, Tensors]:
-        is_plain = are_built_in(self.get_params)
-        return self._exec_group.named_arrays() if is_plain else super()._named_arrays()
+    def _named_arrays(self, *, on_host: bool = True) -> tuple[Tensors, Tensors]:
+        if are_built_in(self.get_params):
+            return self._exec_group.named_arrays(on_host=on_host)
+        return super()._named_arrays()
 
     def _round_trip_params(self) -> None:
         if self._network is None or not are_built_in(self.get_params, self.set_params):

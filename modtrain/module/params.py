@@ -8,7 +8,7 @@ import torch
 
 from ..engine.base import Engine
 from ..engine.network import NetworkEngine
-from ..errors import ModtrainWarning, ParameterError
+from ..errors import ModtrainWarning, ParameterError, UnsupportedError
 from ..initializer import Uniform, initialize
 from ..ndarray import NDArray
 from ..parallel.data_parallel import check_shapes
@@ -119,6 +119,8 @@ def _drawn(group: DataParallelExecutorGroup, names: Sequence[str], initializer: 
     if initializer is None or not names:
         return {}
     engine, first = group.engine, group.replicas[0]
+    if first.shards:
+        raise UnsupportedError("an initializer needs whole parameters: apply it before fully_shard")
     held = {**first.params, **first.aux}
     attrs = {} if engine.graph is None else engine.graph.attr_dict()
 

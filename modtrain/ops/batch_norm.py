@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError
+from .._sync_batch_norm import normalised, sharing, statistics
 from .attributes import Hint
 from .base import Operator, Types
 from .shapes import Shape, axis_of
@@ -43,6 +43,10 @@ class BatchNorm(Operator):
     @property
     def running(self) -> Mapping[str, float]:
         return {} if self.use_global_stats else dict.fromkeys(self.states, self.momentum)
+
+    @property
+    def is_synchronised(self) -> bool:
+        return False
 
     def expected_shapes(self, data: Shape) -> Mapping[str, Shape]:
         return dict.fromkeys(self.arguments[1:], (data[axis_of(data, self.axis)],))
@@ -89,9 +93,15 @@ class BatchNorm(Operator):
             )
         if self.axis != 1:
             data = data.movedim(self.axis, 0).unsqueeze(0)
-        output, mean, inverse_std = torch.native_batch_norm(
-            data, gamma, beta, mean, var, mean is None, 0.0, self.eps
-        )
+        shared = None if mean is not None or torch.compiler.is_compiling() else sharing.get()
+        if shared and (shared.every_layer or self.is_synchronised):
+            of_all = statistics(data)
+            output = normalised(data, of_all, gamma, beta, self.eps)
+            mean, inverse_std = of_all.mean, (of_all.variance + self.eps).rsqrt()
+        else:
+            output, mean, inverse_std = torch.native_batch_norm(
+                data, gamma, beta, mean, var, mean is None, 0.0, self.eps
+            )
         if self.axis != 1:
             output = output.squeeze(0).movedim(0, self.axis)
         return output, mean, inverse_std
@@ -113,17 +123,11 @@ class BatchNormWithReLU(BatchNorm):
 
 @register("_contrib_SyncBatchNorm")
 class SyncBatchNorm(BatchNorm):
-    """`BatchNorm` that shares its statistics among `ndev` devices. It trains only with `ndev=1`."""
+    """With `ndev` above 1, `BatchNorm` over the rows of all of a module's devices and workers."""
 
     ndev: int = 1
     key: Hint = None
 
-    def forward_training(
-        self, data: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor
-    ) -> Any:
-        if self.ndev > 1 and not self.use_global_stats:
-            raise UnsupportedError(
-                f"SyncBatchNorm with ndev={self.ndev} can predict but not train: statistics are "
-                "not shared among devices. Set ndev=1 for each device to keep its own."
-            )
-        return super().forward_training(data, gamma, beta, mean, var)
+    @property
+    def is_synchronised(self) -> bool:
+        return self.ndev > 1

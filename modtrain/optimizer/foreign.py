@@ -18,6 +18,11 @@ class ForeignOptimizer(Optimizer, ABC):
     def rule(self) -> str:
         """A name that tells whose state a checkpoint holds."""
 
+    @property
+    def has_unmoved_schedule(self) -> bool:
+        """Whether it has one of its own framework's, which stands at its first step."""
+        return False
+
     def attach(self, weights: Any, slots: Mapping[str, Slot]) -> None:
         """These parts of flat `weights` are those that it trains from now on."""
 

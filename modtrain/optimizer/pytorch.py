@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._dtensor import distributed_like, is_sharded, sharded_like
 from .._trees import map_with_paths
 from .._validation import as_list
 from ..errors import UnsupportedError
@@ -62,6 +63,10 @@ class TorchOptimizer(ForeignOptimizer):
     def learning_rate(self) -> float:
         return self._rates()[0] if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
 
+    @property
+    def has_unmoved_schedule(self) -> bool:
+        return self._schedulers.are_at_start
+
     def set_learning_rate(self, lr: float) -> None:
         super().set_learning_rate(lr)
         self._set_rate(lr)
@@ -72,6 +77,10 @@ class TorchOptimizer(ForeignOptimizer):
         for name, param in self._follow_parameters().items():
             if (grad := grads.get(name)) is None:
                 param.grad = None
+            elif is_sharded(param):
+                param.grad = sharded_like(
+                    grad if self.rescale_grad == 1 else grad * self.rescale_grad, param
+                )
             elif self.rescale_grad != 1:
                 param.grad = (grad * self.rescale_grad).view(param.shape)
             elif param.grad is None or param.grad.data_ptr() != grad.data_ptr():
@@ -255,6 +264,8 @@ def _laid_out(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
     def placed(path: tuple[Any, ...], value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point()) or path[0] in COUNTERS:
             return value
+        if is_sharded(param):
+            return value if is_sharded(value) or not value.ndim else distributed_like(value, param)
         is_elementwise = torch.atleast_1d(value).shape == torch.atleast_1d(param).shape
         return (
             torch.empty_like(param.data).copy_(value.view(param.shape)) if is_elementwise else value

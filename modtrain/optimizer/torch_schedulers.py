@@ -61,6 +61,10 @@ class TorchSchedulers:
     def __bool__(self) -> bool:
         return bool(self._schedulers)
 
+    @property
+    def are_at_start(self) -> bool:
+        return bool(self._schedulers) and self._steps == 0
+
     def end_step(self) -> None:
         if not self._by_epoch:
             self._step()

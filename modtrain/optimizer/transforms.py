@@ -1,7 +1,7 @@
 """What surrounds an optimizer's step: loss scaling, clipping, and the average of the weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from .._torch_private import foreach, norms, scale_all
 # How many steps without overflow double the scale, and the bounds that it stays within.
 _GROWTH_INTERVAL = 2000
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-10, 2.0**24
+
+Total = Callable[[torch.Tensor], torch.Tensor] | None
+"""Where the gradients are shards, what adds a number up over the workers."""
 
 
 class DynamicLossScale:
@@ -25,10 +28,13 @@ class DynamicLossScale:
         self.scale = torch.tensor(min(max(initial, 1.0), _GREATEST_SCALE))
         self.clean_steps = torch.tensor(0)
 
-    def observe(self, grads: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    def observe(
+        self, grads: Sequence[torch.Tensor], total: Total = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Adapt to these gradients. Returns whether they overflowed, and if that is curable."""
         largest = norms([grad for grad in grads if grad.numel()], math.inf)
         overflowed = ~torch.stack(list(largest)).isfinite().all()
+        overflowed = overflowed if total is None else total(overflowed.float()) > 0
         scale = to_device(self.scale, overflowed.device)
         clean_steps = to_device(self.clean_steps, overflowed.device) + 1
         is_curable = overflowed & (scale > _LEAST_SCALE)
@@ -46,10 +52,14 @@ class DynamicLossScale:
 
 
 def clip_by_global_norm(
-    buffers: Sequence[Sequence[torch.Tensor]], arrays: Sequence[torch.Tensor], bound: float
+    buffers: Sequence[Sequence[torch.Tensor]],
+    arrays: Sequence[torch.Tensor],
+    bound: float,
+    total: Total = None,
 ) -> None:
     """Shrink each device's `buffers` until the norm of `arrays`, their parts, is within `bound`."""
     norm = torch.linalg.vector_norm(torch.stack(list(norms(arrays, 2))))
+    norm = norm if total is None else total(norm.square()).sqrt()
     factor = (bound / norm).clamp(max=1)
     for own in filter(None, buffers):
         scale_all(own, factor.to(own[0].device))

@@ -53,13 +53,14 @@ class ModelAverage:
         aux = mean_of([each.arrays for each in self._aux]) if self._aux else {}
         return {
             "mass": self._params.mass,
-            "params": self._params.arrays,
+            "params": {n: model.engine.as_stored(n, a) for n, a in self._params.arrays.items()},
             "aux": _usable(aux, model.replicas[0].aux),
             "aux_mass": self._aux[0].mass if self._aux else 0.0,
         }
 
     def load_state_dict(self, model: DataParallel, state: Mapping[str, Any]) -> None:
-        self._params.load(model.replicas[0].params, state["params"], state["mass"])
+        params = {name: model.engine.as_held(name, a) for name, a in state["params"].items()}
+        self._params.load(model.replicas[0].params, params, state["mass"])
         # Version 1 of the format has no statistics.
         aux, mass = state.get("aux", {}), state.get("aux_mass", 0.0)
         for average, replica in zip(self._of_devices(model), model.replicas, strict=False):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._cuda import to_device
+from .._distributed import ProcessGroup
 from .._trees import map_arrays
 from ..batch.normalise import InputSpec
 from ..batch.tree import ArrayTree, with_sample_lists
@@ -19,8 +20,33 @@ from ..engine.network_executor import NetworkExecutor, unwrapped
 from ..engine.outputs import named_outputs, row_axis_by_size, with_arrays
 from ..errors import ShapeError
 from ..symbol.rows import RowAxis
+from .gradient_sum import Weight
 
-Weight = float | Tensor | None
+Rescale = Callable[[Weight], tuple[float | Tensor, Weight]]
+"""From a batch's weight to a factor for its gradients, and the weight that they then have."""
+
+
+def as_it_is(weight: Weight) -> tuple[float, Weight]:
+    return 1.0, weight
+
+
+def over_workers(
+    workers: ProcessGroup, device: torch.device, *, is_filler: bool, is_averaged: bool
+) -> Rescale:
+    """For backward passes that mix the workers' gradients, which so need one scale from the start.
+
+    With `is_averaged`, those passes divide the workers' sum by their number.
+    """
+
+    def rescale(weight: Weight) -> tuple[float | Tensor, Weight]:
+        if weight is None:
+            return 0.0 if is_filler else float(workers.size if is_averaged else 1), None
+        own = torch.zeros(1, dtype=torch.float64, device=device).add_(0 if is_filler else weight)
+        workers.all_reduce(total := own.clone())()
+        mean = total[0] / workers.size
+        return own[0] / mean.where(mean > 0, 1), mean
+
+    return rescale
 
 
 class ShardLosses:
@@ -48,7 +74,7 @@ class ShardLosses:
         whole = LossTerm(total([term.value for term in sums]), None, parts)
         return _shared_by_rows(whole, self._executors)
 
-    def start_backward(self) -> Weight:
+    def start_backward(self, rescale: Rescale) -> Weight:
         """Give each device its share, and return the weight of all. No GPU is waited for."""
         executors = self._executors
         weights: list[Any] = [executor.term and executor.term.weight for executor in executors]
@@ -63,8 +89,9 @@ class ShardLosses:
         else:
             total = sum(weights)
             shares = [weight / (total or 1) for weight in weights]
+        factor, total = rescale(total)
         for executor, share in zip(executors, shares, strict=True):
-            executor.set_loss_share(share)
+            executor.set_loss_share(share if rescale is as_it_is else share * factor)
         return total
 
     def backward(self, executor: NetworkExecutor) -> None:
@@ -101,10 +128,11 @@ class GatheredLoss:
     def terms(self) -> Sequence[LossTerm | None]:
         return _shared_by_rows(self._term, self._executors)
 
-    def start_backward(self) -> Weight:
-        send_back, self._send_back = self._send_back, lambda: None
-        send_back()
-        return self._term.weight
+    def start_backward(self, rescale: Rescale) -> Weight:
+        factor, weight = rescale(self._term.weight)
+        send_back, self._send_back = self._send_back, lambda _: None
+        send_back(factor)
+        return weight
 
     def backward(self, executor: NetworkExecutor) -> None:
         outputs = named_outputs(self._returned[executor])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import random
 from .._cuda import to_device
-from .._distributed import ProcessGroup
+from .._distributed import SINGLE_PROCESS, ProcessGroup, has_default_group
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, is_array, read_batch
 from ..batch.rows import count_rows, shard_shapes, split_rows
@@ -21,19 +22,26 @@ from ..engine.base import DeviceExecutor, Engine
 from ..engine.losses import no_scalar
 from ..engine.network import NetworkEngine
 from ..engine.network_executor import unwrapped
-from ..engine.replica import FlatArrays, GradientSink, Replica, lay_out, layout_of, mean_of
+from ..engine.replica import FlatArrays, GradientSinks, Replica, lay_out, layout_of, mean_of
 from ..engine.transfer import fill
 from ..errors import CallOrderError, LabelError, ParameterError, ShapeError
 from ..metric.loss_parts import LossParts
 from ..ndarray.interop import as_tensor
 from ..symbol.rows import RowAxis
-from . import metrics
-from .batch_loss import BatchLoss, GatheredLoss, ShardLosses, join_inputs
+from . import metrics, passes
+from .batch_loss import (
+    BatchLoss,
+    GatheredLoss,
+    Rescale,
+    ShardLosses,
+    as_it_is,
+    join_inputs,
+    over_workers,
+)
 from .communicator import Communicator
 from .executor_cache import ExecutorCache
 from .label_check import LabelCheck
 from .loss_placement import LossPlacer
-from .model_errors import on_device
 from .scatter_gather import BatchSplit, Tensors, unpack
 
 ForwardHook = Callable[[int, DeviceExecutor, bool], None]
@@ -77,13 +85,13 @@ class DataParallel:
         self._label_names = tuple(label_names or self._graph_labels)
         self.first_index = 0
         """The optimizer's index for the first parameter."""
+        self.workers = engine.shard_workers or SINGLE_PROCESS
+        """Those with which its training passes share BatchNorm's statistics, or parameters."""
         self.hooks: Sequence[ForwardHook] = ()
         self.label_check = LabelCheck()
         self.next_batch: NextBatch | None = None
         self._labels_are_handed_over = False
         self.inputs, self.replicas = InputSpec((), ()), list[Replica]()
-        self.gradient_sink: GradientSink | None = None
-        """If set, it is given a lone device's gradients as they come, to spare their memory."""
         self._network = engine if isinstance(engine, NetworkEngine) else None
         self._placer = self._network and LossPlacer(self._network)
         self._loss: BatchLoss | None = None
@@ -142,19 +150,20 @@ class DataParallel:
             grad_req = split.first.grad_req if is_train else None
             self._last_pass = None
             with engine.forwarding(self.communicator.broadcast, grad_req):
-                for device, executor in split.executors.items():
-                    for hook in self.hooks:
-                        hook(device, executor, is_train)
-                    with on_device(executor):
-                        executor.forward(is_train)
+                self._forward_on(split.executors, is_train)
             for check in check_labels:
                 check()
             engine.wait()
-            self._loss = self._loss_of(split, is_train)
+            self._loss = self._loss_of([*split.executors.values()], is_train)
         self.split, self._last_pass = split, "train" if is_train else "predict"
 
-    def backward(self, out_grads: Any = None) -> None:
-        """Give each device the gradient of its own rows, from the losses and `out_grads`."""
+    def backward(
+        self, out_grads: Any = None, sinks: Callable[[DataParallel], GradientSinks] | None = None
+    ) -> None:
+        """Give each device the gradient of its own rows, from the losses and `out_grads`.
+
+        A lone device may send them to `sinks` as they come.
+        """
         if not self.for_training:
             raise CallOrderError("backward() needs a module bound with for_training=True")
         if self._last_pass != "train":
@@ -172,17 +181,13 @@ class DataParallel:
             for replica in self.replicas:
                 replica.start_backward()
             if loss is not None:
-                first.loss_weight = loss.start_backward()
+                first.loss_weight = loss.start_backward(self._rescale(is_filler=False))
             engine.wait()
             for device, executor in enumerate(self.execs):
                 if device not in active:
                     executor.skip_backward()
-                    continue
-                with on_device(executor):
-                    if loss is None:
-                        executor.backward(shares.get(device, []))
-                    else:
-                        loss.backward(executor)  # type: ignore[arg-type]
+            with first.sending_to(sinks(self)) if sinks else nullcontext():
+                self._backward_on(active, loss, shares)
             engine.wait()
         first.has_gradients = self._has_input_grads = True
 
@@ -194,16 +199,40 @@ class DataParallel:
             check()
         self.split, self._last_pass, self.replicas[0].has_gradients = split, "train", True
 
-    def skip_batch(self) -> None:
-        """Leave the gradients of a step in which only other processes have rows."""
+    @property
+    def needs_all_workers(self) -> bool:
+        """Whether a training pass waits for theirs."""
+        is_sharded = self.engine.shard_workers is not None
+        return self.workers.size > 1 and (is_sharded or self.engine.syncs_batch_norm)
+
+    def skip_forward(self, is_train: bool) -> None:
+        """Only other workers have rows. If their passes need this one's, it runs on filler."""
+        engine, first, self._loss, self._last_pass = self.engine, self.execs[0], None, None
+        with engine.stepping(is_train):
+            engine.wait()
+            grad_req = first.grad_req if is_train else None
+            with engine.forwarding(self.communicator.broadcast, grad_req):
+                if self.needs_all_workers and (is_train or engine.shard_workers):
+                    first.load_filler()
+                    drawn = random.get_state()
+                    self._forward_on({0: first}, is_train, is_filler=True)
+                    random.set_state(drawn)
+                    self._loss = self._loss_of([first], is_train)
+
+    def skip_backward(self) -> None:
+        """After `skip_forward`: leave gradients that add nothing to the others'."""
+        first, loss, weight = self.replicas[0], self._loss, None
         with self.engine.stepping(True):
-            self.engine.wait()
-            with self.engine.forwarding(self.communicator.broadcast, self.execs[0].grad_req):
-                self._loss = None
-            for executor in self.execs:
+            if self.needs_all_workers:
+                first.start_backward()
+                weight = loss.start_backward(self._rescale(is_filler=True)) if loss else 0
+                zeros = {0: [] if loss else list(map(torch.zeros_like, self.execs[0].results))}
+                self._backward_on({0: self.execs[0]}, loss, zeros, is_filler=True)
+            # A shard has been sent its part of the others' gradients.
+            for executor in self.execs if self.engine.shard_workers is None else ():
                 executor.replica.start_backward()
                 executor.skip_backward()
-        self.replicas[0].has_gradients, self.replicas[0].loss_weight = True, 0
+        first.has_gradients, first.loss_weight, self._loss = True, weight if loss else 0, None
 
     def require_gradients(self) -> None:
         if not any(replica.has_gradients for replica in self.replicas):
@@ -238,6 +267,11 @@ class DataParallel:
         """The parameters, by the index that the optimizer knows them by."""
         return dict(enumerate(self.param_names, self.first_index))
 
+    def trained_names(self) -> list[str]:
+        """The parameters that a backward pass may give a gradient, in the model's order."""
+        layout, wanted = self.replicas[0].gradient_layout, self.grad_req
+        return [n for n in self.param_names if n in layout and wanted.get(n, "null") != "null"]
+
     @property
     def loss_weight(self) -> float | Tensor | None:
         """Over how many rows or labels the gradients are a mean; None if they are a sum."""
@@ -245,14 +279,18 @@ class DataParallel:
 
     # Parameters and state
 
-    def named_arrays(self) -> tuple[Tensors, Tensors]:
-        """The first device's parameters themselves, and the mean of the auxiliary states."""
+    def named_arrays(self, *, on_host: bool = True) -> tuple[Tensors, Tensors]:
+        """The first device's parameters themselves, and the mean of the auxiliary states.
+
+        They are `on_host`, or else where they lie and as a checkpoint stores them.
+        """
         with self.engine.stepping():
             self.engine.wait()
             self.label_check.settle()
-            params = self.replicas[0].params.on_host()
+            params = self.replicas[0].params.on_host() if on_host else self.replicas[0].params
             aux = mean_of(self._read_aux(), self.engine.aux_names)
-        return {name: params[name] for name in self.param_names}, aux
+        stored = (lambda _, shard: shard) if on_host else self.engine.as_stored
+        return {name: stored(name, params[name]) for name in self.param_names}, aux
 
     def read_params(self) -> tuple[Tensors, Tensors]:
         """Copies of `named_arrays`, in types that MXNet has."""
@@ -288,13 +326,12 @@ class DataParallel:
             return
         with self.engine.stepping():
             first = self.replicas[0]
-            models = process_group.all_gather_object(
-                [layout_of(first.params), layout_of(first.aux)]
-            )
+            kinds = [first.aux] if first.shards else [first.params, first.aux]
+            models = process_group.all_gather_object(list(map(layout_of, kinds)))
             if odd := [rank for rank, model in enumerate(models) if model != models[0]]:
                 raise ParameterError(f"worker {odd[0]} has another model, or engine, than worker 0")
             self.engine.wait()
-            for buffer in (*first.params.buffers, *first.aux.buffers):
+            for buffer in (buffer for kind in kinds for buffer in kind.buffers):
                 process_group.broadcast(values := buffer.contiguous())
                 buffer.copy_(values)
             for replica in self.replicas[1:]:
@@ -371,6 +408,62 @@ class DataParallel:
                         self.execs[device] = self._cache.executor(device, dict(shapes))
                         self.execs[device].load_state_dict(own)
 
+    def _forward_on(
+        self, executors: Mapping[int, DeviceExecutor], is_train: bool, *, is_filler: bool = False
+    ) -> None:
+        def forward(device: int, executor: DeviceExecutor) -> None:
+            for hook in self.hooks:
+                hook(device, executor, is_train)
+            executor.forward(is_train)
+
+        jobs = {own: partial(forward, device, own) for device, own in executors.items()}
+        if is_train and self._shares_statistics:
+            self._in_lockstep(executors, jobs, is_filler)
+        elif not self.hooks and passes.forward_is_self_contained([*jobs], is_train):
+            passes.side_by_side(self.engine, jobs)
+        else:
+            passes.in_turn(jobs)
+
+    def _backward_on(
+        self,
+        executors: Mapping[int, Any],
+        loss: BatchLoss | None,
+        out_grads: Mapping[int, Sequence[Tensor]],
+        *,
+        is_filler: bool = False,
+    ) -> None:
+        jobs = {
+            own: partial(loss.backward, own)
+            if loss
+            else partial(own.backward, out_grads.get(at, []))
+            for at, own in executors.items()
+        }
+        if self._shares_statistics:
+            self._in_lockstep(executors, jobs, is_filler)
+        elif passes.backward_is_self_contained([*jobs]):
+            passes.side_by_side(self.engine, jobs)
+        else:
+            passes.in_turn(jobs)
+
+    def _in_lockstep(self, executors: Collection[int], jobs: passes.Jobs, is_filler: bool) -> None:
+        passes.in_lockstep(self.engine, jobs, self.workers, is_filler=is_filler)
+        for device, replica in enumerate(self.replicas):
+            if device not in executors:  # It has no rows, and the same statistics all the same.
+                replica.load_states(self.replicas[min(executors)].aux)
+
+    @property
+    def _shares_statistics(self) -> bool:
+        # Where there is a process group, `nn.SyncBatchNorm` would use that by itself.
+        return (len(self.replicas) > 1 or has_default_group()) and self.engine.syncs_batch_norm
+
+    def _rescale(self, *, is_filler: bool) -> Rescale:
+        if not self.needs_all_workers:
+            return as_it_is
+        is_sharded = self.engine.shard_workers is not None
+        return over_workers(
+            self.workers, self.devices[0], is_filler=is_filler, is_averaged=is_sharded
+        )
+
     def _scatter(
         self, data_batch: Any, is_train: bool
     ) -> tuple[BatchSplit, list[Callable[[], None]]]:
@@ -425,8 +518,7 @@ class DataParallel:
             self._cache.forget_split()
         return is_changed
 
-    def _loss_of(self, split: BatchSplit, training: bool) -> BatchLoss | None:
-        executors: list[Any] = list(split.executors.values())
+    def _loss_of(self, executors: list[Any], training: bool) -> BatchLoss | None:
         if self._network is None or not executors[0].has_labels:
             return None
         if self._network.gathers_loss:
@@ -447,13 +539,7 @@ class DataParallel:
 
     def _watching_gradients(self) -> AbstractContextManager[None]:
         """A parameter's hooks are to see the gradient of the whole batch, and see it once."""
-        if len(self.replicas) > 1:
-            return self.replicas[0].holding_back_hooks()
-        return (
-            self.replicas[0].handing_over(self.gradient_sink)
-            if self.gradient_sink
-            else nullcontext()
-        )
+        return self.replicas[0].holding_back_hooks() if len(self.replicas) > 1 else nullcontext()
 
     def _scatter_out_grads(self, out_grads: Any) -> dict[int, list[Tensor]]:
         shares: dict[int, list[Tensor]] = {device: [] for device in self.split.executors}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,22 +14,25 @@ from torch import Tensor
 from .._distributed import ProcessGroup
 from .._files import StrPath
 from .._optional import is_mxnet
+from .._trees import map_arrays
 from .._validation import whole_number
 from ..checkpoint import archive
-from ..engine.replica import Arrays, FlatArrays, GradientSink, in_memory_order
-from ..errors import ParameterError
+from ..engine.replica import Arrays, FlatArrays, GradientSinks, Shards, in_memory_order
+from ..errors import ParameterError, UnsupportedError
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
 from ..optimizer.flat import FlatUpdater, Slot
 from ..optimizer.foreign import ForeignOptimizer, ForeignUpdater
+from ..optimizer.layerwise import LAMB, LARS, LBSGD
 from ..optimizer.mxnet_states import read_mxnet_states
 from ..optimizer.pytorch import TorchOptimizer
+from ..optimizer.rules import BUILT_IN
 from ..optimizer.separate import SeparateUpdater
 from ..optimizer.transforms import DynamicLossScale, clip_by_global_norm
 from .averaging import ModelAverage
-from .communicator import GradientReducer
 from .data_parallel import DataParallel
 from .optimizer_config import DEFAULT_OPTIMIZER_PARAMS, OptimizerConfig, is_instance
+from .reducer import GradientReducer
 
 # The first loss scale, for a loss that is a mean over the rows.
 _FIRST_SCALE = 2**13
@@ -58,6 +62,8 @@ class Gradients(NamedTuple):
     rescale: float
     is_excused: Tensor | None
     """With loss scaling, whether they overflowed and a lower scale may cure that."""
+    shards: Shards | None = None
+    """Set if they are this worker's parts of the gradients."""
 
 
 class ParameterUpdate:
@@ -86,7 +92,11 @@ class ParameterUpdate:
         self._trained = _trained_names(model)
         self.updater = self._new_updater(model)
         self.average = ModelAverage()
-        self._reducer = GradientReducer(self.communicator)
+        self._is_sharded = model.engine.shard_workers is not None
+        _check_shardable(self.optimizer, model, process_group)
+        # FSDP2 has reduced a shard's gradient by the end of the backward pass.
+        reducing = model.communicator if self._is_sharded else self.communicator
+        self._reducer = GradientReducer(reducing, of_means=model.engine.averages_loss)
         self._joint: list[_DueStep] | None = None
         self._loss_scale: DynamicLossScale | None = None
         if model.engine.scales_loss:
@@ -98,29 +108,40 @@ class ParameterUpdate:
     def step(self, model: DataParallel) -> None:
         """Reduce the devices' gradients, and update the weights if this batch completes a step."""
         model.require_gradients()
-        gradients = self._reducer.over_devices(model.replicas)
+        first = model.replicas[0]
         if not self._needs_total(model):
-            self._submit(model, gradients)
+            self._submit(model, self._reducer.over_devices(model.replicas))
             return
-        self._reducer.add(model.replicas[0], gradients, model.loss_weight)
-        self._reducer.end_batch(model.loss_weight)
+        # A parameter's hooks see each batch's gradient, over all devices.
+        on_each = self.options.accumulate > 1 and not first.has_gradient_hooks
+        gradients = self._reducer.add(model.replicas, model.loss_weight, on_each=on_each)
         if self._reducer.batches >= self.options.accumulate:
             self.flush(model)
         else:
-            model.replicas[0].show_gradients(gradients)
+            first.show_gradients(gradients)
 
     def flush(self, model: DataParallel) -> None:
         """Update from the gradients so far, however few batches they cover."""
-        of_means = model.engine.averages_loss
-        self._submit(model, self._reducer.all_reduce(model.replicas[0], of_means=of_means))
+        self._submit(model, self._reducer.all_reduce(model.replicas, model.trained_names()))
 
-    def early_sink(self, model: DataParallel) -> GradientSink | None:
-        """What adds each gradient to the total as it comes, if that spares a second set of them."""
-        first = model.replicas[0]
-        is_summed = self._needs_total(model) and first.skips_unused and len(model.replicas) == 1
-        if not is_summed or self._loss_scale or "add" in model.grad_req.values():
-            return None
-        return lambda name, grad: self._reducer.add(first, {name: grad}, model.loss_weight)
+    def takes_gradients_early(self, model: DataParallel) -> bool:
+        """Whether `sinks` would spare a second set of gradients, or overlap their all-reduce."""
+        if len(model.replicas) > 1 or self._is_sharded or not self._needs_total(model):
+            return False
+        gains = model.replicas[0].skips_unused or self._sends_early(model)
+        return gains and not self._loss_scale and "add" not in model.grad_req.values()
+
+    def sinks(self, model: DataParallel) -> GradientSinks:
+        """For a backward pass whose weight is known by now, and that `step` will follow."""
+        reducer, weight, sends = self._reducer, model.loss_weight, self._sends_early(model)
+        reducer.start_taking(model.replicas[0], weight, model.trained_names() if sends else None)
+        seeing = partial(reducer.see, weight=weight) if sends else None
+        return GradientSinks(partial(reducer.take, weight=weight), seeing)
+
+    def _sends_early(self, model: DataParallel) -> bool:
+        ends_step = self._reducer.batches + 1 >= self.options.accumulate
+        # Buckets would get between BatchNorm's sums, and not at the same places on all workers.
+        return ends_step and self.process_group.size > 1 and not model.needs_all_workers
 
     def _submit(self, model: DataParallel, gradients: Arrays) -> None:
         self._follow(model)
@@ -138,7 +159,7 @@ class ParameterUpdate:
         overflowed = is_excused = None
         for update, model, gradients in steps:
             if (loss_scale := update._loss_scale) is not None and gradients:
-                own = loss_scale.observe(gradients.buffers)
+                own = loss_scale.observe(gradients.buffers, _total_of(model.replicas[0].shards))
                 model.set_loss_scale(loss_scale.scale)
                 overflowed, is_excused = map(_either, (overflowed, is_excused), own)
 
@@ -148,7 +169,8 @@ class ParameterUpdate:
                 inspect(whole)
             if bound < math.inf:
                 buffers = [step.gradients.buffers for step in steps]
-                clip_by_global_norm(buffers, whole.arrays, bound / abs(whole.rescale))
+                length = bound / abs(whole.rescale)
+                clip_by_global_norm(buffers, whole.arrays, length, _total_of(whole.shards))
 
         for update, model, gradients in steps:
             first, decay = model.replicas[0], update.options.ema
@@ -233,6 +255,7 @@ class ParameterUpdate:
         is_given = settings is not DEFAULT_OPTIMIZER_PARAMS and not is_instance(optimizer)
         given = dict(settings or ()) if is_given else {}
         if self.config.is_meant_by(optimizer, given):
+            _check_shardable(self.optimizer, model, process_group)
             self.communicator.process_group, self.options = process_group, options
             self.config.change(given, lambda: self._mean_rescale(model))
             return self
@@ -251,7 +274,10 @@ class ParameterUpdate:
             "rule": self.config.rule,
             "num_update": optimizer.num_update,
             "counts": {names[index]: count for index, count in counts.items() if index in names},
-            "states": {names[index]: _ours(own) for index, own in self.updater.states.items()},
+            "states": {
+                names[index]: _converted(model.engine.as_stored, names[index], _ours(own))
+                for index, own in self.updater.states.items()
+            },
             "origin": self.config.state_dict(),
         }
         if isinstance(optimizer, ForeignOptimizer):
@@ -277,7 +303,8 @@ class ParameterUpdate:
         model.engine.wait()
         if "foreign" in state:
             optimizer.set_state(state["foreign"])
-        self.updater.load_states({index_of[name]: own for name, own in state["states"].items()})
+        held = {n: _converted(model.engine.as_held, n, own) for n, own in state["states"].items()}
+        self.updater.load_states({index_of[name]: own for name, own in held.items()})
         self._reducer.restart()
         if state["num_update"] is not None:
             optimizer.num_update, counts = state["num_update"], optimizer._index_update_count
@@ -301,7 +328,8 @@ class ParameterUpdate:
         is_clipped = options.clip_norm < math.inf and (
             first.has_live_arrays or not first.skips_unused
         )
-        return options.accumulate > 1 or self.process_group.size > 1 or is_clipped
+        is_all_reduced = self.process_group.size > 1 and not self._is_sharded
+        return options.accumulate > 1 or is_all_reduced or is_clipped
 
     def _mean_rescale(self, model: DataParallel) -> float:
         """The `rescale_grad` that turns a step's sum over rows into their mean."""
@@ -360,6 +388,35 @@ def _ours(state: Any) -> Any:
     return NDArray(as_tensor(state)) if is_mxnet(state, "ndarray.NDArray") else state
 
 
+def _converted(convert: Callable[[str, Tensor], Tensor], name: str, state: Any) -> Any:
+    """`state`, with `convert` of each of our arrays in it."""
+
+    def each(array: Any) -> Any:
+        if not isinstance(array, NDArray):
+            return array
+        new = convert(name, array._tensor)
+        return array if new is array._tensor else NDArray(new)
+
+    return map_arrays(each, state)
+
+
+def _total_of(shards: Shards | None) -> Callable[[Tensor], Tensor] | None:
+    return shards.total if shards else None
+
+
+def _check_shardable(optimizer: Any, model: DataParallel, process_group: ProcessGroup) -> None:
+    if model.engine.shard_workers is None:
+        return
+    if process_group is not model.engine.shard_workers:
+        raise ValueError("the model is sharded over the workers, so it needs kvstore='dist_sync'")
+    is_elementwise = type(optimizer) in BUILT_IN and not isinstance(optimizer, (LARS, LAMB, LBSGD))
+    if not (is_elementwise or isinstance(optimizer, TorchOptimizer)):
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} would take a shard for the whole parameter. Use an "
+            "element-wise built-in optimizer, or one of torch.optim."
+        )
+
+
 def _trained_names(model: DataParallel) -> set[str]:
     return {name for name in model.param_names if model.grad_req.get(name, "null") != "null"}
 
@@ -378,7 +435,8 @@ def _as_one_vector(steps: Sequence[_DueStep], is_excused: Tensor | None) -> Grad
             own = [array.to(device) * factor for array in own]
         names += gradients
         arrays += own
-    return Gradients(names, arrays, rescale, None if is_excused is None else is_excused.to(device))
+    is_excused = None if is_excused is None else is_excused.to(device)
+    return Gradients(names, arrays, rescale, is_excused, trained[0].model.replicas[0].shards)
 
 
 def _either(before: Tensor | None, now: Tensor) -> Tensor:

@@ -8,11 +8,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import random
-from .._distributed import ProcessGroup
+from .._distributed import ProcessGroup, Sums
+from .._dtensor import empty_like, is_sharded
 from ..callback import Callback, Checkpoint, Run
 from ..callback.base import callbacks_state_dict, load_callbacks_state_dict
 from ..callback.signals import HeldSignals
+from ..checkpoint import archive, shards
 from ..checkpoint.objects import load_metric_state_dict, metric_state_dict
 from ..checkpoint.tree import freeze, thaw
 from ..engine.replica import mean_of
@@ -32,11 +36,12 @@ class Interrupted(Exception):
 class Checkpointer:
     """Serves the `Checkpoint`s among `callbacks`, and does nothing if there are none.
 
-    Making it moves `run` to the newest checkpoint, before any iterator is touched.
+    Making it moves `run` to the newest checkpoint, before any iterator is touched. The folders are
+    the run's `until` that stack is closed.
     """
 
     def __init__(
-        self, run: Run, process_group: ProcessGroup, callbacks: Sequence[Callback]
+        self, run: Run, process_group: ProcessGroup, callbacks: Sequence[Callback], until: ExitStack
     ) -> None:
         self._run, self._process_group, self._callbacks = run, process_group, callbacks
         self._module: TrainableModule = run.module
@@ -47,10 +52,12 @@ class Checkpointer:
         if any(each != periods[0] for each in periods):
             raise ValueError("every worker needs the same Checkpoint; rank 0 alone will write")
         self._signals = HeldSignals()
+        self._poll: Sums | None = None
+        self.is_about_to_stop = False
+        """Whether this worker has told the others of a signal, which they hear after a step."""
         self._saved_at: dict[Checkpoint, tuple[int, ...]] = {}
         self._is_finished = False
-        found: tuple[Path | None, Any] = self._find() if process_group.rank == 0 else (None, None)
-        self._path, self._found = process_group.broadcast_object(found)
+        self._path, self._found = process_group.on_rank_zero(lambda: self._find(until))
         if self._found is not None:
             vars(run).update({name: self._found[name] for name in _PROGRESS})
 
@@ -68,7 +75,7 @@ class Checkpointer:
             return
         self._trainable_at_start = list(map(_trainable, self._module._model_parts()))
         if self._found is not None:
-            self.load_state_dict(self._found)
+            self.load_state_dict(self._with_shards(self._found))
             self._found = None
         with self._signals:
             yield
@@ -77,10 +84,7 @@ class Checkpointer:
         """The run stands between two updates: save it if that is due, or a signal asks."""
         if not self._checkpoints:
             return
-        caught = self._signals.caught
-        stops, terminates = self._process_group.all_reduce_counts(
-            caught > 0, caught == signal.SIGTERM
-        )
+        stops, terminates = self._signalled_workers(waits=epoch_ended)
         if stops:
             self._save(self._checkpoints)
             self._wait()
@@ -130,7 +134,7 @@ class Checkpointer:
         with ExitStack() as stack:
             for part in parts:
                 stack.enter_context(part.model.aux_averaged(self._process_group))
-            args, aux = module._named_arrays()
+            args, aux = module._named_arrays(on_host=False)
         optimizers = [part.update.state_dict(part.model) for part in parts]
         for number, state in enumerate(optimizers):
             devices = [own for worker in workers for own in worker["averages"][number]]
@@ -157,7 +161,7 @@ class Checkpointer:
         parts = module._model_parts()
         try:
             optional = {name for part in parts for name in part.model.engine.optional_states}
-            _check_names(saved, module._named_arrays(), optional)
+            _check_names(saved, module._named_arrays(on_host=False), optional)
             module.set_params(saved["arg"], saved["aux"])
             for part, flags in zip(parts, saved.get("requires_grad", ()), strict=False):
                 # If it was this process that changed them, its script has had the last word.
@@ -193,9 +197,40 @@ class Checkpointer:
         self._saved_at = {c: self._position() for c in self._checkpoints if c._holds(self._path)}
         logging.info('Resumed from "%s", at step %d of epoch %d', self._path, run.step, run.epoch)
 
-    def _find(self) -> tuple[Path | None, Any]:
-        found = filter(None, [checkpoint._open() for checkpoint in self._checkpoints])
+    def _signalled_workers(self, *, waits: bool) -> Sequence[float]:
+        """How many have had a signal, and how many SIGTERM, if the run is to stop here.
+
+        Only those wait for the count. Unless that is all of them, it is acted on a step later.
+        """
+        caught, earlier, self._poll = self._signals.caught, self._poll, None
+        self.is_about_to_stop = False
+        if earlier and (counts := earlier())[0]:
+            return counts
+        poll = self._process_group.start_sums(caught > 0, caught == signal.SIGTERM)
+        if waits or (caught and poll()[0] == self._process_group.size):
+            return poll()
+        self._poll, self.is_about_to_stop = poll, bool(caught)
+        return 0, 0
+
+    def _find(self, until: ExitStack) -> tuple[Path | None, Any]:
+        found = filter(None, [each._open(self._run, until) for each in self._checkpoints])
         return max(found, key=lambda f: (f[1]["step"], f[1]["epoch"]), default=(None, None))
+
+    def _with_shards(self, found: dict[str, Any]) -> dict[str, Any]:
+        """`found`, with the values of any tensors that were sharded. Each worker reads its own."""
+        if not any(tensor.is_meta for tensor in found["arg"].values()):
+            return found
+        engines = [part.model.engine for part in self._module._model_parts()]
+        params = {n: p for engine in engines for n, p in (engine.own_parameters() or {}).items()}
+
+        def allocate(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+            param = next((params[key] for key in reversed(name.split("/")) if key in params), None)
+            if is_sharded(param):
+                return empty_like(param, shape, dtype)
+            return shards.on_host(name, shape, dtype)
+
+        assert self._path is not None
+        return archive.read(self._path, archive.RUN, allocate, self._process_group)
 
     def _position(self) -> tuple[int, ...]:
         return self._run.epoch, self._run.step, len(self._run.history)

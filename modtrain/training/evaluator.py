@@ -13,7 +13,7 @@ from ..callback.base import Record
 from ..io.adapters.epoch_iterator import load_source_state, one_epoch, source_state
 from ..metric.distributed import DistributedMetric
 from ..metric.loss_parts import LossParts
-from .data import read_batches
+from .data import read_eval_batches
 from .protocol import TrainableModule, are_built_in, update_metric
 
 # `fit` cannot tell `score` by an argument: an override may know MXNet's alone.
@@ -42,7 +42,7 @@ def evaluate(
     metric.reset()
     distributed, nbatch = DistributedMetric(metric, process_group), 0
     parts = LossParts()
-    batches = read_batches(
+    batches = read_eval_batches(
         module,
         source,
         lambda: one_epoch(source, reset=reset, limit=limit),
@@ -55,7 +55,7 @@ def evaluate(
             callback(BatchEndParam(epoch, nbatch, metric, scope | {"nbatch": nbatch}))
 
     with _scoring(distributed=False):  # A callback's own call of `score` is local again.
-        for batch, _ in batches:
+        for batch in batches:
             scope["eval_batch"] = batch and batch.source
             if batch is not None:
                 module.forward(batch.source, is_train=False)

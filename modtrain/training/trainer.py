@@ -1,26 +1,27 @@
 """The loop behind `fit`."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from .. import random
-from .._distributed import ProcessGroup
+from .._distributed import SINGLE_PROCESS, ProcessGroup
 from ..batch.normalise import Batch
 from ..callback import BatchEndParam, Callback, Checkpoint, Run
 from ..callback.base import Record
 from ..checkpoint.objects import load_metric_state_dict, metric_state_dict
 from ..checkpoint.tree import freeze, thaw
-from ..errors import UnsupportedError
+from ..errors import ModtrainWarning, UnsupportedError
 from ..metric.distributed import DistributedMetric
 from ..metric.loss_parts import LossParts
 from ..ndarray.interop import to_mxnet
 from ..optimizer.foreign import ForeignOptimizer
 from ..parallel.update import ParameterUpdate
 from .checkpointer import Checkpointer, Interrupted
-from .data import Batches, TrainLoader
+from .data import Batches, Fetched, TrainLoader
 from .evaluator import Evaluator, as_record, with_parts
 from .protocol import TrainableModule, are_built_in, update_metric
 
@@ -56,6 +57,10 @@ class Trainer:
         self._loss_parts = LossParts()
         periods = process_group.all_gather_object({each.report_every for each in hooks.callbacks})
         self._report_periods = {period for each in periods for period in each if period}
+        early = [
+            hook for c in hooks.callbacks for hook in (c.reset, c.on_start, c.on_step, c.on_report)
+        ]
+        self._has_own_callbacks = any(process_group.all_gather_object(not are_built_in(*early)))
         updates = [part.update for part in self._module._model_parts()]
         run.optimizers = list({id(each.optimizer): each.optimizer for each in updates}.values())
         run.accumulate = max((update.options.accumulate for update in updates), default=1)
@@ -73,6 +78,7 @@ class Trainer:
                 part.update.restart(part.model)
             saved = self._loader, self._evaluator, self._loss_parts
             stack.enter_context(self._checkpointer.active(*saved))
+            self._warn_of_a_restarted_schedule()
             for callback in self._hooks.callbacks:
                 for part in self._module._model_parts() if _inspects(callback) else ():
                     part.update.inspectors.append(inspector := partial(callback._inspect, run))
@@ -98,18 +104,20 @@ class Trainer:
             run.metric.reset()
             self._loss_parts.reset()
 
-        with closing(
-            self._loader.remaining(may_pin=are_built_in(*self._hooks.batch_end))
-        ) as batches:
+        batches = self._loader.remaining(
+            may_pin=are_built_in(*self._hooks.batch_end),
+            is_about_to_stop=lambda: self._checkpointer.is_about_to_stop,
+        )
+        with closing(batches):
             while fetched := self._fetch(batches):
                 batch, samples = fetched
                 self._train_step(batch)
                 self._call_batch_end(batch)
                 run.nbatch += 1
-                run.samples += samples
+                run.samples += int(samples()[0])
                 if not self._is_accumulating():
                     self._end_step()
-                    if self._must_stop():
+                    if self._must_stop(asks_others=self._may_have_stopped_alone()):
                         return False
 
         if run.nbatch == 0 and self._process_group.size > 1:
@@ -131,8 +139,11 @@ class Trainer:
         if monitor is not None:
             monitor.tic()
         if batch is None:
-            for part in module._model_parts():
-                part.model.skip_batch()
+            for part in (parts := module._model_parts()):
+                part.model.workers = self._process_group
+                part.model.skip_forward(is_train=True)
+            for part in reversed(parts):
+                part.model.skip_backward()
             module.update()
         else:
             if not module._fused_train_step(batch.source):
@@ -144,7 +155,7 @@ class Trainer:
         if monitor is not None:
             monitor.toc_print()
 
-    def _fetch(self, batches: Batches) -> tuple[Batch | None, int] | None:
+    def _fetch(self, batches: Batches) -> Fetched | None:
         try:
             return next(batches, None)
         except Exception:
@@ -211,10 +222,16 @@ class Trainer:
         self._average_aux()
         self._call_epoch_end()
 
-    def _must_stop(self) -> bool:
+    def _must_stop(self, *, asks_others: bool = True) -> bool:
         run = self._run
-        run.is_stopping = bool(self._process_group.all_reduce_counts(run.is_stopping)[0])
+        if asks_others:
+            run.is_stopping = bool(self._process_group.all_reduce_counts(run.is_stopping)[0])
         return run.is_stopping or (run.max_steps is not None and run.step >= run.max_steps)
+
+    def _may_have_stopped_alone(self) -> bool:
+        """Built-in callbacks stop only on a record, so other steps wait for no worker."""
+        run = self._run
+        return self._has_own_callbacks or any(last["step"] == run.step for last in run.history[-1:])
 
     def _is_last_epoch(self) -> bool:
         return self._must_stop() or self._run.epoch + 1 == self._run.num_epoch
@@ -303,7 +320,9 @@ class Trainer:
             callback(BatchEndParam(run.epoch, run.nbatch, run.metric, hooks.scope | here))
 
     def _call_epoch_end(self) -> None:
-        if not self._hooks.epoch_end:
+        # A sharded model's parameters are gathered by all, even if only one wants them.
+        workers = self._module._shard_workers or SINGLE_PROCESS
+        if not workers.all_reduce_counts(len(self._hooks.epoch_end))[0]:
             return
         self._checkpointer.verify()
         ours = self._module.get_params()
@@ -313,6 +332,17 @@ class Trainer:
             if (getattr(callback, "__module__", None) or "").startswith("mxnet."):
                 params = [{name: to_mxnet(array) for name, array in own.items()} for own in ours]
             callback(self._run.epoch, self._module.symbol, *params)
+
+    def _warn_of_a_restarted_schedule(self) -> None:
+        run = self._run
+        if run.epoch and self._has_an_epoch_left() and any(map(_is_at_start, run.optimizers)):
+            warnings.warn(
+                f"training begins at epoch {run.epoch}, but the learning-rate schedule begins at "
+                "its first step. To go on with it, resume with mx.callback.Checkpoint, load the "
+                "optimizer's states too, or give 'begin_num_update' in optimizer_params.",
+                ModtrainWarning,
+                stacklevel=4,
+            )
 
     def _refuse_what_needs_parameters(self) -> None:
         """A module of a script's own making keeps its parameters out of reach."""
@@ -325,6 +355,13 @@ class Trainer:
                 f"{features[0]} needs a Module, or a module made of them, but got a "
                 f"{type(self._module).__name__}"
             )
+
+
+def _is_at_start(optimizer: Any) -> bool:
+    """Whether it has a schedule, and that has not moved."""
+    if isinstance(optimizer, ForeignOptimizer) and optimizer.lr_scheduler is None:
+        return optimizer.has_unmoved_schedule
+    return optimizer.lr_scheduler is not None and optimizer.num_update == 0
 
 
 def _inspects(callback: Callback) -> bool:

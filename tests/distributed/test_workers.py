@@ -1,11 +1,9 @@
 """Real processes on `torch.distributed`."""
 
 import os
-import pickle
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,21 +13,12 @@ import modtrain as mx
 from modtrain.errors import ModtrainWarning, UnsupportedError, WorkerError
 from tests.conftest import AVAILABLE
 from tests.distributed import jobs
+from tests.distributed.launching import ROOT, torchrun
 from tests.models import assert_same_weights
 from tests.runs import long_run
 from tests.simulated_gpus.machine import machine
 
-ROOT = Path(__file__).parents[2]
 JOBS = ["-m", "tests.distributed.jobs"]
-
-
-def torchrun(job, folder, *arguments, restarts=0):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher += ["--nproc-per-node=2", f"--max-restarts={restarts}"]
-    command = [sys.executable, *launcher, *JOBS, job, folder, *arguments]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert ended.returncode == 0, ended.stderr
-    return [pickle.loads((folder / f"{job}-{rank}.pkl").read_bytes()) for rank in range(2)]
 
 
 @pytest.mark.once
@@ -107,7 +96,7 @@ def test_a_worker_on_each_gpu_sums_through_nccl_and_keeps_to_its_gpu(gpus_in_chi
 @pytest.mark.once
 def test_torchrun_restarts_resume_bit_for_bit_and_one_process_can_take_over(tmp_path):
     for worker in torchrun("restarted", tmp_path, restarts=2):
-        assert worker["steps"] == list(range(12, 19))
+        assert worker["steps"] == list(range(13, 19))
         assert_same_weights(worker["resumed"][0], worker["unbroken"][0], tolerance=0)
         assert worker["resumed"][1] == [pytest.approx(r, rel=1e-12) for r in worker["unbroken"][1]]
 

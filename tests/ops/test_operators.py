@@ -268,14 +268,6 @@ def test_ctc_passes_over_a_label_that_cannot_fit_and_names_one_out_of_range():
         mx.nd.CTCLoss(mx.nd.ones((3, 1, 4)), mx.nd.array([[4]]))
 
 
-def test_batch_norm_over_several_devices_predicts_but_refuses_to_train():
-    symbol = mx.sym.contrib.SyncBatchNorm(data, ndev=4, key="norm")
-    values = random_values(symbol, data=(2, 3))
-    run_ours(symbol, values, training=False)
-    with pytest.raises(UnsupportedError, match="ndev=4"):
-        run_ours(symbol, values, training=True)
-
-
 def test_suppression_and_region_pooling_can_be_exported():
     class Detector(torch.nn.Module):
         def forward(self, *tensors):

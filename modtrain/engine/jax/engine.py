@@ -194,7 +194,7 @@ class JaxEngine(NetworkEngine):
 
     def gathered_loss(
         self, returned: Any, labels: Mapping[str, Any], plan: ShapePlan, rows: int, training: bool
-    ) -> tuple[LossTerm, Callable[[], None]]:
+    ) -> tuple[LossTerm, Callable[[Any], None]]:
         form, outputs = ShardForm(rows, plan.reshapes_labels), list(named_outputs(returned))
         tensors, skeleton = [output for _, output in outputs], PackedTree.of(returned).skeleton
 
@@ -208,9 +208,9 @@ class JaxEngine(NetworkEngine):
             self._losses[key] = self._jit(with_grads if training else loss)
         grads, term = self._losses[key](*map_arrays(self._view, (tensors, dict(labels))))
 
-        def send_back() -> None:
+        def send_back(factor: Any) -> None:
             pairs = [(t, grad) for t, grad in zip(tensors, grads, strict=True) if t.requires_grad]
-            backward([t for t, _ in pairs], [_cuda.from_dlpack(grad) for _, grad in pairs])
+            backward([t for t, _ in pairs], [_cuda.from_dlpack(g) * factor for _, g in pairs])
 
         return jax.tree.map(_cuda.from_dlpack, term).unpacked(), send_back
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from ... import _cuda
+from ..._sync_batch_norm import sharing
 from ...errors import CallOrderError
 from ...symbol.lowering import Program
 from ..base import Capture, DeviceExecutor, Engine, ExecutionMode, needs_out_grads
@@ -53,7 +54,8 @@ class TorchExecutor(DeviceExecutor):
         usual: bool,
     ) -> None:
         super().__init__(engine, replica, plan, grad_req)
-        self._tuning, self._is_usual, self._device_type = tuning, usual, replica.device.type
+        self._tuning, self._device_type = tuning, replica.device.type
+        self.autotunes = usual  # For each new size of image, it would cost more than it gains.
         self._on_gpu = replica.device.type == "cuda"
         self.programs = {training: self._program(training) for training in (False, True)}
         # Buckets get no kernels, which round differently: a resumed run may capture other buckets.
@@ -69,28 +71,33 @@ class TorchExecutor(DeviceExecutor):
             self.phases[training] = Phase(policy, eager, eager)
         self._latest: Runner | None = None
         self._was_training: bool | None = None
-        self._in_autocast = self._has_activations = False
+        self._in_autocast = self._is_synced = self._has_activations = self._is_chosen = False
 
     @abstractmethod
     def _program(self, training: bool) -> Program: ...
 
     def forward(self, is_train: bool = False) -> None:
-        phase = self.phases[is_train]
-        # Autotuning for each new size of image would cost more than it gains.
-        with _cuda.running(self.replica.device, autotune=self._is_usual):
-            self._in_autocast = torch.is_autocast_enabled(self._device_type)
-            if not self._in_autocast and (speedups := phase.policy.count_step()):
-                self._switch_to(None)
-                # Or what is made here could not be written to outside the caller's mode.
-                with torch.inference_mode(False):
-                    self._set_up(speedups, is_train)
-            # A graph has the types that it was captured with.
-            runner = phase.uncaptured if self._in_autocast else phase.runner
-            if runner is not self._latest:
-                self._switch_to(runner)
-                self._was_training = is_train
-            self._take(runner.forward(), is_train)
+        with _cuda.running(self.replica.device, autotune=self.autotunes):
+            if not self._is_chosen:
+                self._choose_runner(is_train)
+            assert self._latest is not None
+            self._is_chosen = False
+            self._take(self._latest.forward(), is_train)
         self._has_activations = is_train
+
+    def forward_is_self_contained(self, is_train: bool) -> bool:
+        self._choose_runner(is_train)
+        self._is_chosen = True
+        if isinstance(self._latest, CpuGraphRunner):
+            return not self._latest.is_random
+        program, is_compiled = self.programs[is_train], self.phases[is_train].compiled is not None
+        return not (program.is_random or program.runs_on_host or is_compiled)
+
+    def backward_is_self_contained(self) -> bool:
+        if isinstance(self._latest, CpuGraphRunner):
+            return self._has_activations and not self._latest.is_random
+        is_plain = not self.programs[True].runs_on_host and self.phases[True].compiled is None
+        return self._has_activations and is_plain
 
     def check_backward(self, has_out_grads: bool) -> None:
         program = self.programs[True]
@@ -103,15 +110,16 @@ class TorchExecutor(DeviceExecutor):
 
     def backward(self, out_grads: Sequence[torch.Tensor] | None = None) -> None:
         self.check_backward(bool(out_grads))
-        with _cuda.running(self.replica.device, autotune=self._is_usual):
+        with _cuda.running(self.replica.device, autotune=self.autotunes):
             if not self._has_activations:
                 # A backward pass frees the activations as it goes, so a second recomputes them.
-                self._switch_to(runner := self.phases[True].runner)
+                phase = self.phases[True]
+                self._switch_to(runner := phase.uncaptured if self._is_synced else phase.runner)
                 self._was_training = True
                 runner.forward()
             assert self._latest is not None
             self._has_activations = False
-            self._latest.backward(out_grads or ())
+            self._latest.backward(out_grads or (), self.replica.sink)
 
     @property
     def execution_mode(self) -> ExecutionMode:
@@ -125,13 +133,17 @@ class TorchExecutor(DeviceExecutor):
         )
         if self._was_training is None:
             used = policy.count_step() or used
-        if self._tuning.compile is False:
+        if self.engine.shard_workers is not None:
+            reason = "the model is sharded: compile its layers before fully_shard"
+        elif self._tuning.compile is False:
             reason = "the module has compile=False"
         elif self.programs[training].runs_on_host:
             reason = "an operator runs Python"
         elif self._in_autocast:
             used = Speedups(compiled=phase.compiled is not None)
             reason = "the step runs within the caller's torch.autocast"
+        elif self._is_synced:
+            used, reason = Speedups(), "the devices meet at each synchronised BatchNorm"
         else:
             reason = "; ".join(filter(None, [*phase.obstacles, policy.explain(used)]))
         name = "compiled" if used.compiled else "eager"
@@ -164,10 +176,30 @@ class TorchExecutor(DeviceExecutor):
         for phase, own in zip(self.phases.values(), state, strict=True):
             phase.policy.load_state_dict(*own)
 
+    def _choose_runner(self, training: bool) -> None:
+        """Count a step, and make the runner for it the `_latest`."""
+        phase = self.phases[training]
+        # A graph has the types that it was captured with, and meets no other device on its way.
+        self._in_autocast = torch.is_autocast_enabled(self._device_type)
+        self._is_synced = sharing.get() is not None
+        is_plain = self._in_autocast or self._is_synced
+        if not is_plain and (speedups := phase.policy.count_step()):
+            self._switch_to(None)
+            # Or what is made here could not be written to outside the caller's mode.
+            with torch.inference_mode(False):
+                self._set_up(speedups, training)
+        if self._is_synced and phase.compiled is not None:
+            phase.compiled = None
+            phase.uncaptured = self._eager(training, self.programs[training].function)
+        runner = phase.uncaptured if is_plain else phase.runner
+        if runner is not self._latest:
+            self._switch_to(runner)
+            self._was_training = training
+
     def _switch_to(self, runner: Runner | None) -> None:
         if self._latest is not None:
             self._latest.release()
-        self._latest, self._has_activations = runner, False
+        self._latest, self._has_activations, self._is_chosen = runner, False, False
 
     def _take(self, arrays: Sequence[torch.Tensor], training: bool) -> None:
         """What a runner's `forward` gave."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...ops.batch_norm import BatchNorm
 from ...symbol import Symbol, load_json
 from ...symbol.lowering import Program, lower
 from ..base import DeviceExecutor
@@ -25,11 +26,17 @@ class TorchEngine(SymbolEngine):
         self.tuning = Tuning(compile, precision, self.compile_function)
         self.scales_loss = precision == "float16"
         self.programs = {mode: lower(self.symbol, training=mode) for mode in (False, True)}
+        ops = [node.op for node in self.programs[True].nodes]
+        self._batch_norms = [op for op in ops if isinstance(op, BatchNorm) and op.running]
 
     def bind(
         self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
     ) -> DeviceExecutor:
         return SymbolExecutor(self, self.tuning, replica, plan, grad_req, usual)
+
+    @property
+    def syncs_batch_norm(self) -> bool:
+        return any(self.syncs_every_batch_norm or op.is_synchronised for op in self._batch_norms)
 
     def join_buckets(self, first: Any, bucket: str) -> None:
         super().join_buckets(first, bucket)

@@ -167,7 +167,11 @@ class DataAdapter(ABC):
         if mid_epoch and isinstance(self.data, Iterator):
             return until_stopped(self.data.__next__)
         # Wrapped, so that its `__iter__`, which may start it over, is not called again on the way.
-        return until_stopped(iter(self.data).__next__)
+        if not (samplers := dataloader.repeating_samplers(self.data)):
+            return until_stopped(iter(self.data).__next__)
+        # A loader may start its sampler at either call. In between, its length is as it was.
+        shortened = dataloader.shortened(samplers)
+        return until_stopped(shortened(shortened(iter)(self.data).__next__))
 
     def _reset(self) -> None:
         if hasattr(self.data, "reset"):

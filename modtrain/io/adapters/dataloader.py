@@ -4,22 +4,30 @@ Their order is decided by their generators, and by the epoch that their sampler 
 `DistributedSampler` repeats one shuffle unless its `set_epoch` is called.
 """
 
-from contextlib import suppress
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 from ... import random
+from ...errors import ModtrainWarning
 
-# A wrapper with the method passes the call on, so only the first on each path is called.
-_PATHS = (("batch_sampler", "sampler"), ("sampler",), ("dataset",))
+# Wrappers often hand these on through properties.
+_PARTS = ("batch_sampler", "sampler", "dataset")
+
+# A longer list is data, not a few samplers or datasets.
+_MOST_PARTS = 1000
 
 # Kept on a listener, for those that have no `epoch` to read back.
 _LAST_SET = "_modtrain_epoch"
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Tell `loader`, or else its sampler and its dataset, which epoch comes next."""
+    """Tell `loader`, or else the samplers and datasets within it, which epoch comes next."""
     for listener in _listeners(loader):
         _tell(listener, epoch)
 
@@ -57,13 +65,60 @@ def load_state_dict(loader: Any, state: Any) -> None:
     loader.load_state_dict(state)
     if _is_torchdatas(loader) and state:
         try:
-            loader.state_dict()
+            with shortened(repeating_samplers(loader)):
+                loader.state_dict()
         finally:
             loader.next_iter_state = None
 
 
+def repeating_samplers(loader: Any) -> list[DistributedSampler[Any]]:
+    """Those within `loader` that repeat some samples, to give each worker the same number."""
+    found = _find(loader, lambda part: isinstance(part, DistributedSampler))
+    return [sampler for sampler in found if _repeats(sampler) and _can_shorten(sampler)]
+
+
+@contextmanager
+def shortened(samplers: list[Any]) -> Iterator[None]:
+    """Within `with`, these `repeating_samplers` give each sample to one worker only."""
+    before = [(sampler.total_size, sampler.num_samples) for sampler in samplers]
+    try:
+        for sampler in samplers:
+            sampler.total_size = len(sampler.dataset)
+            sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+        yield
+    finally:
+        for sampler, sizes in zip(samplers, before, strict=True):
+            sampler.total_size, sampler.num_samples = sizes
+
+
+def _repeats(sampler: Any) -> bool:
+    with suppress(AttributeError, TypeError):
+        return 0 < sampler.total_size - len(sampler.dataset) < sampler.num_replicas
+    return False
+
+
+def _can_shorten(sampler: Any) -> bool:
+    """A subclass may count in its own way, so a copy of it is tried."""
+    if type(sampler).__iter__ is DistributedSampler.__iter__:
+        return True
+    drawn, trial = random.get_state(), copy.copy(sampler)
+    try:
+        with suppress(Exception), shortened([trial]):
+            if sum(1 for _ in trial) == trial.num_samples:
+                return True
+    finally:
+        random.set_state(drawn)
+    warnings.warn(
+        f"the {type(sampler).__name__} may repeat samples to even out the workers, and those would "
+        "count twice. Let it give each sample once: workers may have different numbers.",
+        ModtrainWarning,
+        stacklevel=2,
+    )
+    return False
+
+
 def _is_torchdatas(loader: Any) -> bool:
-    return isinstance(loader, torch.utils.data.DataLoader) and hasattr(loader, "next_iter_state")
+    return isinstance(loader, DataLoader) and hasattr(loader, "next_iter_state")
 
 
 def _generators(loader: Any) -> list[torch.Generator]:
@@ -74,15 +129,46 @@ def _generators(loader: Any) -> list[torch.Generator]:
 
 
 def _listeners(loader: Any) -> list[Any]:
-    found = {}
-    for path in _PATHS:
-        holder = loader
-        for name in path:
-            if not hasattr(holder, "set_epoch"):
-                holder = getattr(holder, name, None)
-        if hasattr(holder, "set_epoch"):
-            found[id(holder)] = holder
-    return list(found.values())
+    # One that has the method passes the call on.
+    return _find(loader, lambda part: callable(_attribute(part, "set_epoch")))
+
+
+def _find(loader: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """The outermost such objects among `loader` and the iterables that it holds, however deep."""
+    found, seen, waiting = [], {}, [loader]
+    while waiting:
+        if id(holder := waiting.pop()) not in seen:
+            seen[id(holder)] = holder
+            if is_wanted(holder):
+                found.append(holder)
+            else:
+                waiting += reversed(_parts(holder))
+    return found
+
+
+def _parts(holder: Any) -> list[Any]:
+    # Our own wrappers read their sources through adapters, which see to all this.
+    if type(holder).__module__.startswith("modtrain."):
+        return []
+    parts = [_attribute(holder, name) for name in _PARTS]
+    for value in getattr(holder, "__dict__", {}).values():
+        if type(value) in (list, tuple, dict):
+            members = value.values() if isinstance(value, dict) else value
+            parts += members if len(value) <= _MOST_PARTS else ()
+        else:
+            parts.append(value)
+    return [part for part in parts if _may_hold_a_sampler(part)]
+
+
+def _may_hold_a_sampler(value: Any) -> bool:
+    is_iterable = any(hasattr(type(value), m) for m in ("__iter__", "__getitem__", "set_epoch"))
+    is_other = isinstance(value, (torch.Tensor, torch.nn.Module, Mapping))
+    return is_iterable and hasattr(value, "__dict__") and not is_other
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    with suppress(Exception):  # A proxy may raise anything for a name that it lacks.
+        return getattr(holder, name)
 
 
 def _tell(listener: Any, epoch: int) -> None:

@@ -7,7 +7,7 @@ kernels on fixed buffers and nothing else, with gradients written where they bel
 import ctypes
 import mmap
 from bisect import insort
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ...._torch_private import schema, unwrapped
+from ...replica import GradientSink
 from ..runners.eager import CapturableRunner, Gradients, load_out_grads
 from .graph import CpuGraph, Kernel, MemoryBlock, OpCall, View, blocks, mapped, views
 
@@ -51,11 +52,14 @@ class CpuGraphRunner:
         self._arena = Arena(graph, eager.written)
         self._is_resident = False
         self.has_kernels = any(isinstance(c.op, Kernel) for c in graph.forward + graph.backward)
+        tags = (getattr(call.op, "tags", ()) for call in graph.forward + graph.backward)
+        self.is_random = any(torch.Tag.nondeterministic_seeded in own for own in tags)
         self._outputs, self._out_grads = _tensors((graph.outputs, graph.out_grads))
         commits = eager.commits(*_tensors((graph.grads, graph.statistics)))
         self.forward_calls = [_named(call) for call in graph.forward]
         self.backward_calls = [_named(call) for call in graph.backward]
         self.backward_calls += [("commit", commit) for commit in commits]
+        self._completed = _completed_by(graph, eager.names)
 
     def forward(self) -> list[torch.Tensor]:
         self._is_resident = True
@@ -63,10 +67,13 @@ class CpuGraphRunner:
             call()
         return self._outputs
 
-    def backward(self, out_grads: Gradients) -> None:
+    def backward(self, out_grads: Gradients, sink: GradientSink | None) -> None:
         load_out_grads(self._out_grads, out_grads)
-        for _, call in self.backward_calls:
+        for index, (_, call) in enumerate(self.backward_calls):
             call()
+            if sink is not None:
+                for name, gradient in self._completed.get(index, ()):
+                    sink(name, gradient)
 
     def release(self) -> None:
         if self._is_resident:
@@ -76,6 +83,16 @@ class CpuGraphRunner:
 
 def _tensors(tree: Any) -> Any:
     return mapped(View, View.tensor, tree)
+
+
+def _completed_by(graph: CpuGraph, names: Sequence[str]) -> dict[int, list[tuple[str, Any]]]:
+    """For the backward calls, by index, the gradients that are whole after each."""
+    last = {block: index for index, call in enumerate(graph.backward) for block in call.written}
+    completed = defaultdict(list)
+    for name, grad in zip(names, graph.grads, strict=False):
+        if grad is not None and grad.block in last:
+            completed[last[grad.block]].append((name, torch.atleast_1d(grad.tensor())))
+    return completed
 
 
 def _named(call: OpCall) -> Named:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from .... import _cuda, random
-from ...._torch_private import autograd_grad, backward, uncompiled
+from ...._torch_private import autograd_grad, backward, has_plain_tables, uncompiled
 from ...._trees import map_arrays
 from ....batch.tree import TreeType
 from ....context import Context
+from ....errors import UnsupportedError
 from ....symbol.outline import Shape
-from ...base import Broadcast, DeviceExecutor, Engine
+from ...base import Broadcast, DeviceExecutor, Engine, Paused
 from ...calling import Signature
 from ...losses import LossSpec, LossTerm
 from ...network import DryPass, LossProbe, NetworkEngine, ShapeProbe, Specs
@@ -28,11 +30,18 @@ from ..runners.eager import autocast
 from ..tuning import Backend, Tuning
 from .dry_run import ConstantDraws, undone
 from .executor import ModelExecutor
+from .functional_call import in_threads
 from .live import LiveModel
 from .losses import WeightFinder, built_in_loss, is_pytorchs_own
 from .runners import guarded
 from .shape_probe import LossWatcher, SideStateFinder, listing_layers
 from .state import tensors_of
+from .sync_batch_norm import (
+    attributes_kept,
+    synchronised_layers,
+    synchronising,
+    without_pytorchs_collectives,
+)
 
 T = TypeVar("T")
 
@@ -57,6 +66,7 @@ class TorchNetworkEngine(NetworkEngine):
         )
         self.tuning = Tuning(compile, precision, self.compile_function)
         self.scales_loss = precision == "float16"
+        self._synchronised: tuple[Any, list[nn.Module]] = None, []
 
     def device(self, context: Context) -> torch.device:
         device = super().device(context)
@@ -100,6 +110,27 @@ class TorchNetworkEngine(NetworkEngine):
         self, broadcast: Broadcast, grad_req: Mapping[str, str] | None
     ) -> AbstractContextManager[None]:
         return self.live_model.forwarding(broadcast, grad_req)
+
+    @property
+    def syncs_batch_norm(self) -> bool:
+        return bool(self._synchronised_layers())
+
+    def in_threads(self) -> AbstractContextManager[None]:
+        return in_threads(self.live_model.state)
+
+    @contextmanager
+    def sharing_statistics(self, devices: int) -> Iterator[Paused]:
+        modules = self.live_model.state.modules
+        if devices > 1 and not all(map(has_plain_tables, modules)):
+            raise UnsupportedError(
+                "a model with TorchScript in it can synchronise BatchNorm over workers, but not "
+                "over the devices of one process. Start a worker for each device."
+            )
+        with (
+            synchronising(self._synchronised_layers()),
+            self.in_threads() if devices > 1 else nullcontext(),
+        ):
+            yield partial(attributes_kept, modules if devices > 1 else ())
 
     def send_weights(self, broadcast: Broadcast) -> None:
         """The other devices get them before the next forward pass."""
@@ -159,7 +190,7 @@ class TorchNetworkEngine(NetworkEngine):
 
     def gathered_loss(
         self, returned: Any, labels: Mapping[str, Any], plan: ShapePlan, rows: int, training: bool
-    ) -> tuple[LossTerm, Callable[[], None]]:
+    ) -> tuple[LossTerm, Callable[[Any], None]]:
         first, live = self.replicas[0], self.live_model
         with (
             _cuda.current(first.device),
@@ -171,10 +202,10 @@ class TorchNetworkEngine(NetworkEngine):
             term = self.objective.term(returned, guarded(labels, plan), form)
         assert term is not None
 
-        def send_back(value: Tensor = term.value) -> None:
+        def send_back(factor: Any, value: Tensor = term.value) -> None:
             seed = first.loss_scale if self.scales_loss else torch.ones_like(value)
             if value.requires_grad:
-                backward([value], [seed.to(value.dtype)])
+                backward([value], [(seed * factor).to(value.dtype)])
 
         return map_arrays(lambda array: torch.as_tensor(array).detach(), term), send_back
 
@@ -206,6 +237,12 @@ class TorchNetworkEngine(NetworkEngine):
             finder.start_loss(returned)
             self.objective.term(returned, inputs, form)
         return finder.has_found
+
+    def _synchronised_layers(self) -> list[nn.Module]:
+        state = self.live_model.state
+        if self._synchronised[0] != (key := (state.revision, self.syncs_every_batch_norm)):
+            self._synchronised = key, synchronised_layers(state.modules, every_layer=key[1])
+        return self._synchronised[1]
 
     def _some_gradients(self, loss: Tensor) -> Tensor | None:
         """Those of the biases and the norms' weights, which are small and found in every head."""
@@ -277,6 +314,7 @@ class TorchNetworkEngine(NetworkEngine):
             _cuda.current(self._model_device),
             torch.inference_mode(False),
             undone(live.state),
+            without_pytorchs_collectives(live.state.modules),
             live.modes.held(training),
         ):
             yield

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._torch_private import has_gradient_hooks
+from ...._sync_batch_norm import sharing
+from ...._torch_private import has_gradient_hooks, has_plain_tables
+from ....batch.tree import ArrayTree
 from ....symbol.lowering import Program
+from ....symbol.outline import Shape
 from ...network import NetworkEngine
 from ...network_executor import NetworkExecutor
 from ...outputs import named_outputs, with_arrays
@@ -44,15 +47,29 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
         self._arrays: Tensors = ()
         super().__init__(engine, engine.tuning, replica, plan, grad_req, usual)
 
-    def forward(self, is_train: bool = False) -> None:
-        if self._guards is not None and self._has_changed(is_train):
-            self._guards, self._captured_at = None, {}
-            for phase in self.phases.values():
-                phase.runner = phase.uncaptured
-                phase.policy.invalidate()
-        for step in self._steps.values():
-            step.with_loss = self.computes_loss
-        super().forward(is_train)
+    def load_filler(self) -> None:
+        def zeros(shape: Shape, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(shape, dtype=self._dtype_for(dtype), device=self.replica.device)
+
+        for name in self.plan.trees:
+            if name not in self.inputs:
+                self.inputs[name] = ArrayTree(self.engine.tree_type(name).example(zeros), 2)
+
+    @property
+    def work(self) -> int:
+        return self.plan.activations or sum(p.numel() for p in self.replica.parameters.values())
+
+    def forward_is_self_contained(self, is_train: bool) -> bool:
+        is_self_contained, live = super().forward_is_self_contained(is_train), self._model
+        if is_train and live.backward_runs_python is None:
+            live.backward_runs_python = not all(map(has_plain_tables, live.state.modules))
+            self._eager(True, live.objective).warm_up()
+        return is_self_contained
+
+    def backward_is_self_contained(self) -> bool:
+        is_eager = self._latest is self.phases[True].uncaptured
+        is_plain = not is_eager or self._model.backward_runs_python is False
+        return is_plain and super().backward_is_self_contained()
 
     def backward(self, out_grads: Sequence[Tensor] | None = None) -> None:
         self.check_backward(bool(out_grads))
@@ -82,6 +99,16 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
         if scale is not None:
             for grad in input_grads.values():
                 grad.div_(scale)
+
+    def _choose_runner(self, training: bool) -> None:
+        if self._guards is not None and sharing.get() is None and self._has_changed(training):
+            self._guards, self._captured_at = None, {}
+            for phase in self.phases.values():
+                phase.runner = phase.uncaptured
+                phase.policy.invalidate()
+        for step in self._steps.values():
+            step.with_loss = self.computes_loss
+        super()._choose_runner(training)
 
     def _take(self, arrays: Tensors, training: bool) -> None:
         if arrays is self._arrays and self.results:  # A graph's never move.
@@ -116,7 +143,7 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
         engine, loss = self.engine, self.engine.loss
         if self.plan.trees or not engine.is_probed:
             raise Ineligible("the model takes or gives a tree of arrays")
-        if any(map(has_gradient_hooks, self.replica.parameters.values())):
+        if self.replica.has_gradient_hooks:
             raise Ineligible("a parameter has a gradient hook, which a graph would not call")
         # A graph would give gradients to the layers behind an output that the loss leaves out.
         if engine.gathers_loss and self.has_labels and len(engine.output_names) > 1:

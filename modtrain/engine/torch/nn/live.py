@@ -31,6 +31,8 @@ class LiveModel:
         self.device: torch.device | None = None
         """The module's first, from when it is about to be bound."""
         self.replicas: Sequence[ModelReplica] = ()
+        self.backward_runs_python: bool | None = None
+        """As it does for hooks and activation checkpointing. None until that has been tried."""
         self._mirrors: Mirrors | None = None
         self._shared: LiveModel | None = None
         self._widens: bool | None = None
@@ -53,7 +55,7 @@ class LiveModel:
             self.state.fix_names()
             first, *others = zip(contexts, devices, strict=True)
             mirrors = [MirrorReplica(*place, self.state) for place in others]
-            self.replicas = [ModelReplica(*first, self.state), *mirrors]
+            self.replicas = [self._first_replica(*first), *mirrors]
             self._mirrors = Mirrors(self.state, mirrors) if mirrors else None
             if self._mirrors:
                 self._mirrors.copy_all()
@@ -128,6 +130,9 @@ class LiveModel:
     def keep_differences(self) -> None:
         if self._mirrors:
             self._mirrors.keep_differences()
+
+    def _first_replica(self, context: Context, device: torch.device) -> ModelReplica:
+        return ModelReplica(context, device, self.state)
 
     def _refresh(self) -> bool:
         if is_changed := self.state.refresh():

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 from torch import Tensor, nn
 
+from ...._sync_batch_norm import sharing
 from ...._torch_private import is_batch_norm
 from ....errors import ModtrainWarning
 
@@ -132,8 +133,10 @@ def lone_values_normalised(model: nn.Module) -> Iterator[None]:
             switched.append(layer)
 
     with ExitStack() as hooks:
+        shared = sharing.get()
         for layer in model.modules():
-            if is_batch_norm(layer):
+            is_shared = shared and (shared.every_layer or isinstance(layer, nn.SyncBatchNorm))
+            if is_batch_norm(layer) and not is_shared:
                 hooks.enter_context(layer.register_forward_pre_hook(use_running_statistics))
         try:
             yield

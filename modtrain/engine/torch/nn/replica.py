@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...._torch_private import backward, foreach, gradient_hooks_suspended, has_gradient_hooks
 from ....context import Context
-from ...replica import Arrays, FlatArrays, GradientSink, Layout, Replica, layout_of
+from ...replica import Arrays, FlatArrays, GradientSinks, Layout, Replica, layout_of
 from .functional_call import swapped_in
 from .state import ModuleState, tensors_of
 
@@ -93,7 +93,7 @@ class ModelReplica(Replica):
     def gradient_layout(self) -> Layout:
         trained = self.trained
         if (key := [(name, p.dtype, p.stride()) for name, p in trained.items()]) != self._layout[0]:
-            self._layout = key, layout_of(_as_arrays(trained))
+            self._layout = key, layout_of(self._arrays_of(trained))
         return self._layout[1]
 
     def flat_gradients(self) -> FlatArrays:
@@ -157,17 +157,21 @@ class ModelReplica(Replica):
         self._carried = {}
 
     @contextmanager
-    def handing_over(self, sink: GradientSink) -> Iterator[None]:
+    def sending_to(self, sinks: GradientSinks) -> Iterator[None]:
         def hand_over(name: str, param: Tensor) -> None:
             if (grad := param.grad) is not None:
-                sink(name, torch.atleast_1d(grad.to_dense() if grad.is_sparse else grad))
+                sinks.taking(name, torch.atleast_1d(grad.to_dense() if grad.is_sparse else grad))
                 param.grad = None
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, super().sending_to(sinks):
             for name, param in self.trained.items():
                 handle = param.register_post_accumulate_grad_hook(partial(hand_over, name))
                 hooks.enter_context(handle)
             yield
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        return any(map(has_gradient_hooks, self.parameters.values()))
 
     def holding_back_hooks(self) -> AbstractContextManager[None]:
         return gradient_hooks_suspended(self.parameters.values())
@@ -198,6 +202,9 @@ class ModelReplica(Replica):
         """That of a module which was bound with `shared_module`."""
         with swapped_in(state, {**self.parameters, **tensors_of(self.state.aux)}):
             yield
+
+    def _arrays_of(self, tensors: Mapping[str, Tensor]) -> Arrays:
+        return _as_arrays(tensors)
 
     def _attached(self) -> Arrays:
         found = Arrays()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,6 +26,9 @@ from .modes import lone_values_normalised
 from .replica import ModelReplica
 
 _AS_IT_IS = nullcontext()
+
+# The garbage collector may call into these at any time.
+_HARMLESS = ("modtrain.", "weakref", "_weakrefset", "jax.")
 
 
 class Step:
@@ -80,10 +85,10 @@ class ModelRunner(CapturableRunner):
         step.skeleton = without_arrays((returned, term))
         return [array.detach() for array in arrays]
 
-    def backward(self, out_grads: Sequence[Tensor | None]) -> None:
+    def backward(self, out_grads: Sequence[Tensor | None], sink: Any = None) -> None:
         step = self._step
         with self._in_model():  # Activation checkpointing runs parts of the model again.
-            backward(*self._seeded(out_grads))
+            self._watched(backward, *self._seeded(out_grads))
         for name, leaf in self._input_leaves.items():
             if step.grad_req[name] == "write":
                 step.input_grads[name].zero_()
@@ -102,7 +107,7 @@ class ModelRunner(CapturableRunner):
         if not (roots and leaves):
             return [None] * len(leaves), ()
         with self._in_model():
-            grads = autograd_grad(tuple(roots), tuple(seeds), tuple(leaves.values()))
+            grads = self._watched(autograd_grad, tuple(roots), tuple(seeds), tuple(leaves.values()))
         return [g.to_dense() if g is not None and g.is_sparse else g for g in grads], ()
 
     @contextmanager
@@ -119,6 +124,25 @@ class ModelRunner(CapturableRunner):
 
     def _leaves(self) -> dict[str, Tensor]:
         return self._step.replica.trained
+
+    def _watched(self, differentiate: Callable[..., Any], *args: Any) -> Any:
+        """For as long as the backward pass is taken to run no Python, see that this holds."""
+        live = self._step.live
+        if live.backward_runs_python is not False or isinstance(self, AliasedRunner):
+            return differentiate(*args)
+        if sys.getprofile() is not None:
+            live.backward_runs_python = True
+            return differentiate(*args)
+
+        def note(frame: FrameType, event: str, _: Any) -> None:
+            if event == "call" and not frame.f_globals.get("__name__", "").startswith(_HARMLESS):
+                live.backward_runs_python = True
+
+        sys.setprofile(note)
+        try:
+            return differentiate(*args)
+        finally:
+            sys.setprofile(None)
 
     def _seeded(self, out_grads: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
         pairs = zip(self._roots, out_grads, strict=False)
@@ -144,8 +168,9 @@ class AliasedRunner(ModelRunner):
         super().__init__(step, function)
         trained = step.replica.trained if step.training else {}
         self._aliases = {name: param.data.requires_grad_() for name, param in trained.items()}
+        self.names = list(trained)
 
-    def backward(self, out_grads: Any) -> None:
+    def backward(self, out_grads: Any, sink: Any = None) -> None:
         CapturableRunner.backward(self, out_grads)
 
     def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:

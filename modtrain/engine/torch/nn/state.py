@@ -45,6 +45,7 @@ class ModuleState:
         self.constants: TensorRefs = {}
         self.revision = 0
         """Grows whenever a tensor or a layer has been replaced, added or removed."""
+        self.is_in_threads = False
         self._fixed: tuple[dict[str, Any], set[str]] | None = None
         self.scan()
 

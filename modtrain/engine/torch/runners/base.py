@@ -5,6 +5,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from ...replica import GradientSink
+
 T = TypeVar("T")
 
 Tensors = Sequence[torch.Tensor]
@@ -16,8 +18,11 @@ class Runner(Protocol):
     def forward(self) -> list[torch.Tensor]:
         """The outputs, in float32."""
 
-    def backward(self, out_grads: Tensors) -> None:
-        """Store the gradients of the last `forward`, and move the running statistics."""
+    def backward(self, out_grads: Tensors, sink: GradientSink | None) -> None:
+        """Store the gradients of the last `forward`, and move the running statistics.
+
+        It may show `sink` each gradient as soon as that is whole.
+        """
 
     def release(self) -> None:
         """Free the activations of a `forward` that no `backward` will follow."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from .... import _cuda
 from ...._torch_private import autograd_grad, foreach
 from ....symbol.lowering import Program
+from ...replica import GradientSink
 from .base import Tensors
 
 Gradients = Sequence[torch.Tensor | None]
@@ -38,6 +39,8 @@ class CapturableRunner(ABC):
 
     def __init__(self, device: torch.device, *, trains: bool) -> None:
         self.device, self.trains = device, trains
+        self.names: Sequence[str] = ()
+        """Those of the first gradients that `differentiate` gives."""
 
     @abstractmethod
     def forward(self) -> list[torch.Tensor]: ...
@@ -57,7 +60,7 @@ class CapturableRunner(ABC):
         """For each gradient, where it goes, and whether to "write" or to "add" it."""
         return []
 
-    def backward(self, out_grads: Tensors) -> None:
+    def backward(self, out_grads: Tensors, sink: GradientSink | None = None) -> None:
         for commit in self.commits(*self.differentiate(out_grads)):
             commit()
 
@@ -126,6 +129,7 @@ class EagerRunner(CapturableRunner):
         self._running = [variables[name] for name, _ in program.running]
         self._rates = program.rates(gradients)
         super().__init__(device, trains=bool(self._leaves or self._running))
+        self.names = list(gradients)
         self._pending: tuple[Tensors, Tensors, Tensors, Tensors] = _NOTHING
 
     def forward(self) -> list[torch.Tensor]:
@@ -136,6 +140,12 @@ class EagerRunner(CapturableRunner):
 
     def release(self) -> None:
         self._pending = _NOTHING
+
+    def backward(self, out_grads: Tensors, sink: GradientSink | None = None) -> None:
+        with ExitStack() as hooks:
+            for name, leaf in zip(self.names, self._leaves, strict=True) if sink else ():
+                hooks.enter_context(leaf.register_hook(partial(_show, sink, name)))
+            super().backward(out_grads)
 
     def out_grad_buffers(self, outputs: Tensors) -> list[torch.Tensor]:
         """Zeros in the shape of each output, or none at all if every output is a loss."""
@@ -171,3 +181,8 @@ class EagerRunner(CapturableRunner):
 
     def _targets(self) -> list[tuple[torch.Tensor, str]]:
         return self._gradients
+
+
+def _show(sink: Any, name: str, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        sink(name, gradient)
