@@ -471,3 +471,13 @@ def nccl_sum(buffers: Sequence[Tensor], total: Tensor) -> None:
 def nccl_broadcast(buffers: Sequence[Tensor]) -> None:
     """Copy the first buffer over the others."""
     torch.cuda.nccl.broadcast(list(buffers), root=0)
+
+
+def nccl_reduce_scatter(buffers: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    """Give each GPU's tensor in `parts` its equal part of the buffers' sum."""
+    torch.cuda.nccl.reduce_scatter(list(buffers), list(parts))
+
+
+def nccl_all_gather(parts: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+    """Fill each buffer with all `parts`, which may lie at their places in their own."""
+    torch.cuda.nccl.all_gather(list(parts), list(buffers))

@@ -53,6 +53,16 @@ def test_such_a_model_may_come_on_the_cpu(simulated):
     assert simulated.touched == {1}
 
 
+def test_a_model_that_zeros_would_index_out_of_range_is_not_tried_so_on_a_gpu(simulated):
+    class LastStep(nn.Linear):
+        def forward(self, x, lengths):
+            return super().forward(x).gather(1, (lengths - 1).view(-1, 1, 1).expand(-1, 1, 4))[:, 0]
+
+    batches = [(torch.randn(n, 5, 6), torch.full((n,), 3), torch.zeros(n).long()) for n in (8, 5)]
+    module = mx.mod.Module(LastStep(6, 4), ["x", "lengths"], loss="cross_entropy", context=mx.gpu())
+    assert module.fit(batches, num_epoch=1)[0]["step"] == 2
+
+
 def test_a_run_on_the_second_gpu_touches_no_other(simulated, tmp_path):
     gc.collect()
     mx._cuda._borrowed.release_finished()  # Or what earlier tests have left would count.
@@ -182,8 +192,13 @@ def test_fused_adagrad_counts_its_steps_on_the_gpu():
         model = nn.Linear(6, CLASSES)
         module = mx.mod.Module(model, loss="cross_entropy", context=context)
         optimizer = torch.optim.Adagrad(model.parameters(), fused=True)
-        module.fit([samples(8)] * 4, num_epoch=1, optimizer=optimizer)
-        return model, {state["step"].device.type for state in optimizer.state.values()}
+        devices = set()
+
+        def look(param):
+            devices.update(state["step"].device.type for state in optimizer.state.values())
+
+        module.fit([samples(8)] * 4, num_epoch=1, optimizer=optimizer, batch_end_callback=look)
+        return model, devices
 
     if torch.__version__ < "2.13":
         pytest.skip("this PyTorch may have no fused Adagrad for CUDA")

@@ -651,7 +651,7 @@ class Module(BaseModule):
             return True
         if is_early:
             self.forward(data_batch, is_train=True)
-            DataParallel.backward(group, None, update.sinks)
+            group.backward(sinks=update.sinks)
             self.update()
         return is_early
 

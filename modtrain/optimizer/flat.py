@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -47,6 +48,14 @@ class ParamGroup(NamedTuple):
     weight: Tensor
     grad: Tensor
     states: list[Tensor]
+
+
+class Piece(NamedTuple):
+    """A range of the flat buffers from `start` on, as some device holds it."""
+
+    start: int
+    weight: Tensor
+    grad: Tensor
 
 
 def param_groups(
@@ -94,6 +103,8 @@ class FlatUpdater(SeparateUpdater):
     """
 
     def __init__(self, optimizer: Any, slots: Sequence[Slot]) -> None:
+        self._lent: dict[int, list[Tensor]] = {}
+        """The states of the pieces that other GPUs step, by their starts. Ours are out of date."""
         super().__init__(optimizer, {slot.index: slot.shape for slot in slots})
         self.slots = list(slots)
         self._flat_states: list[Tensor] = []
@@ -105,8 +116,38 @@ class FlatUpdater(SeparateUpdater):
         self._arrays: list[tuple[int, NDArray, NDArray]] = []
         self._mxnet_views: MXNetParameters | None = None
 
+    @property
+    def states(self) -> dict[int, Any]:
+        self._take_back_states()
+        return self._states
+
+    @states.setter
+    def states(self, states: dict[int, Any]) -> None:
+        self._states, self._lent = states, {}
+
+    @property
+    def can_step_in_pieces(self) -> bool:
+        rule = self.optimizer
+        return self._has_plain_rule() and rule._is_elementwise and not rule._runs_alone
+
+    def steps_in_pieces(
+        self, weights: Tensor, grads: Tensor, context: Context, pieces: Sequence[Piece]
+    ) -> list[Callable[[], None]]:
+        """`step`, as a call for each of `pieces`, which cover the slots. They may run at once."""
+        self._prepare(weights, grads, context)
+        steps = [(g.weight.storage_offset(), len(g.weight), step) for g, step in self._next_steps()]
+
+        def step_piece(piece: Piece, states: list[Tensor]) -> None:
+            for start, length, step in steps:
+                own = slice(max(start - piece.start, 0), max(start + length - piece.start, 0))
+                if len(weight := piece.weight[own]):
+                    self.optimizer._apply(weight, piece.grad[own], [s[own] for s in states], step)
+
+        return [partial(step_piece, piece, self._states_of(piece)) for piece in pieces]
+
     def step(self, weights: Tensor, grads: Tensor, context: Context) -> None:
         """Update the flat float32 `weights`, which lie on `context`, from the flat `grads`."""
+        self._take_back_states()
         if self._prepare(weights, grads, context):
             self._step_groups()
         elif is_mxnet(self.optimizer, "optimizer.Optimizer"):
@@ -126,6 +167,7 @@ class FlatUpdater(SeparateUpdater):
 
         A built-in rule steps and then takes the step back, so that the host never reads `skip`.
         """
+        self._take_back_states()
         if self._prepare(weights, grads, context):
             buffers = [weights, *self._flat_states]
             before = [buffer.clone() for buffer in buffers]
@@ -158,6 +200,7 @@ class FlatUpdater(SeparateUpdater):
         return False
 
     def _bind(self, weights: Tensor, grads: Tensor) -> None:
+        self._take_back_states()
         if self._flat_states and self._flat_states[0].device != weights.device:
             self._flat_states = []
         self._weights, self._grads = weights, grads
@@ -183,10 +226,29 @@ class FlatUpdater(SeparateUpdater):
             self._groups = param_groups(optimizer, self.slots, weights, grads, self._flat_states)
             self._groups_hold_for = tuple(dict(s) if isinstance(s, dict) else s for s in settings)
 
+    def _states_of(self, piece: Piece) -> list[Tensor]:
+        ours = [flat[piece.start : piece.start + len(piece.weight)] for flat in self._flat_states]
+        if not ours or ours[0].device == piece.weight.device:
+            return ours
+        if piece.start not in self._lent:
+            self._lent[piece.start] = [state.to(piece.weight.device) for state in ours]
+        return self._lent[piece.start]
+
+    def _take_back_states(self) -> None:
+        for start, states in self._lent.items():
+            for flat, state in zip(self._flat_states, states, strict=True):
+                flat[start : start + len(state)].copy_(state)
+        self._lent = {}
+
     def _step_groups(self) -> None:
+        for group, step in self._next_steps():
+            self.optimizer._apply(group.weight, group.grad, group.states, step)
+
+    def _next_steps(self) -> Iterator[tuple[ParamGroup, Step]]:
         optimizer = self.optimizer
         counts = optimizer._index_update_count
-        for indices, sizes, lr_mult, wd_mult, weight, grad, states in self._groups:
+        for group in self._groups:
+            indices, sizes, lr_mult, wd_mult, weight, _, _ = group
             early_rate = optimizer.learning_rate if optimizer._reads_rate_early else None
             t = counts.get(indices[0], optimizer.begin_num_update) + 1
             counts.update(dict.fromkeys(indices, t))
@@ -194,7 +256,7 @@ class FlatUpdater(SeparateUpdater):
                 optimizer.num_update = t
             rate = optimizer.learning_rate if early_rate is None else early_rate
             step = Step(rate * lr_mult, optimizer.wd * wd_mult, t, indices[0], sizes, weight.is_cpu)
-            optimizer._apply(weight, grad, states, step)
+            yield group, step
         self._counts = counts.copy()
 
     def _flatten_states(self, weights: Tensor, context: Context) -> None:

@@ -27,6 +27,7 @@ class LARS(MomentumRule):
     names that end in `_weight` decay. Other arguments are `Optimizer`'s.
     """
 
+    _is_elementwise = False
     _master_copy_last = True
 
     def __init__(
@@ -90,6 +91,7 @@ class LAMB(AdamFamilyRule):
     not divided. The state is `(mean, var)`. Other arguments are `Optimizer`'s.
     """
 
+    _is_elementwise = False
     _default_lr = 0.001
 
     def __init__(
@@ -144,6 +146,7 @@ class LBSGD(MomentumRule):
     `Optimizer`'s.
     """
 
+    _is_elementwise = False
     _reads_rate_early = True
     _runs_alone = True
 

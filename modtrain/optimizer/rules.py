@@ -46,6 +46,8 @@ class Rule(Optimizer):
     _reads_rate_early: ClassVar[bool] = False
     # Whether each parameter needs a call of its own, in the order of the indices.
     _runs_alone: ClassVar[bool] = False
+    # Whether a part of a parameter can be stepped by itself, as it cannot if its norm counts.
+    _is_elementwise: ClassVar[bool] = True
 
     @property
     def _num_states(self) -> int:

@@ -48,6 +48,29 @@ class Communicator:
             for other in buffers[1:]:
                 other.copy_(buffers[0])
 
+    def reduce_scatter(self, buffers: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+        """Put into each device's tensor in `parts` its equal part of the sum."""
+        if self._uses_nccl(buffers):
+            _cuda.nccl_reduce_scatter(buffers, parts)
+            return
+        by_device = zip(*(buffer.chunk(len(parts)) for buffer in buffers), strict=True)
+        for own, part in zip(by_device, parts, strict=True):
+            self.reduce(own, part)
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> None:
+        """Copy each device's equal part of its own buffer to the others."""
+        by_device = list(zip(*(buffer.chunk(len(buffers)) for buffer in buffers), strict=True))
+        if self._uses_nccl(buffers):
+            _cuda.nccl_all_gather([parts[own] for own, parts in enumerate(by_device)], buffers)
+            return
+        for own, parts in enumerate(by_device):
+            self.broadcast([parts[own], *parts[:own], *parts[own + 1 :]])
+
+    @property
+    def scatters_well(self) -> bool:
+        """Between GPUs without NCCL, those two would be many copies, one after another."""
+        return bool(self._on_nccl) or all(device.type == "cpu" for device in self._devices)
+
     @cached_property
     def _on_nccl(self) -> list[torch.device]:
         return self._devices if len(self._devices) > 1 and _nccl_works(self._devices) else []
@@ -65,8 +88,11 @@ def _nccl_works(devices: Sequence[torch.device]) -> bool:
         ones = [torch.ones(4, device=device) for device in devices]
         total = torch.zeros_like(ones[0])
         _cuda.nccl_sum(ones, total)
-        _cuda.nccl_broadcast([total, *ones[1:]])
-        if ones[-1].tolist() != [len(devices)] * 4:
+        _cuda.nccl_broadcast(sums := [total, *ones[1:]])
+        longer = [each.repeat(len(devices)) for each in sums]
+        _cuda.nccl_reduce_scatter(longer, ones)
+        _cuda.nccl_all_gather(ones, longer)
+        if longer[-1].tolist() != [len(devices) ** 2] * 4 * len(devices):
             raise RuntimeError("a trial sum came out wrong")
     except Exception as error:
         message = f"NCCL is not usable ({error}); gradients are summed through plain copies"

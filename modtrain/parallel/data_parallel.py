@@ -158,7 +158,7 @@ class DataParallel:
         self.split, self._last_pass = split, "train" if is_train else "predict"
 
     def backward(
-        self, out_grads: Any = None, sinks: Callable[[DataParallel], GradientSinks] | None = None
+        self, out_grads: Any = None, *, sinks: Callable[[DataParallel], GradientSinks] | None = None
     ) -> None:
         """Give each device the gradient of its own rows, from the losses and `out_grads`.
 
@@ -446,7 +446,7 @@ class DataParallel:
             passes.in_turn(jobs)
 
     def _in_lockstep(self, executors: Collection[int], jobs: passes.Jobs, is_filler: bool) -> None:
-        passes.in_lockstep(self.engine, jobs, self.workers, is_filler=is_filler)
+        passes.in_lockstep(self.engine, jobs, self.workers, self.devices[0], is_filler=is_filler)
         for device, replica in enumerate(self.replicas):
             if device not in executors:  # It has no rows, and the same statistics all the same.
                 replica.load_states(self.replicas[min(executors)].aux)

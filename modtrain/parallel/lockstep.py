@@ -25,6 +25,7 @@ class Lockstep:
     runs twice at once, and draws its random numbers in one order. GPUs work on meanwhile.
 
     Args:
+        first: where the sums are taken: always the same device, even if it has no pass.
         paused: what a pass waits within.
         is_filler: whether this worker has no rows, and only takes part in the others' sums.
     """
@@ -33,6 +34,7 @@ class Lockstep:
         self,
         devices: Sequence[torch.device],
         workers: ProcessGroup,
+        first: torch.device,
         paused: Callable[[], AbstractContextManager[None]],
         *,
         every_layer: bool,
@@ -40,6 +42,7 @@ class Lockstep:
     ) -> None:
         self._devices, self._workers, self._paused = devices, workers, paused
         self._every_layer, self._is_filler = every_layer, is_filler
+        self._first = first
         self._turns = [Semaphore(0) for _ in devices]
         self._running = list(range(len(devices)))
         self._vectors: list[Tensor] = []
@@ -95,7 +98,7 @@ class Lockstep:
                 "the devices have not reached the same synchronised BatchNorm. A model has to call "
                 "those layers in one order, whatever is in its shard."
             )
-        zeros = torch.zeros_like(vectors[0])
+        zeros = torch.zeros_like(vectors[0], device=self._first)
         parts = [] if self._is_filler else [vector.to(zeros.device) for vector in vectors]
         total = reduce(Tensor.add_, parts, zeros)
         self._workers.all_reduce(total)()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from functools import partial
 
+import torch
+
 from .. import _cuda
 from .._distributed import ProcessGroup
 from ..engine.base import DeviceExecutor, Engine
@@ -43,8 +45,10 @@ def side_by_side(engine: Engine, jobs: Jobs) -> None:
         run_in_threads(_located(jobs), [executor.replica.device for executor in jobs])
 
 
-def in_lockstep(engine: Engine, jobs: Jobs, workers: ProcessGroup, *, is_filler: bool) -> None:
-    """For training passes with synchronised BatchNorm."""
+def in_lockstep(
+    engine: Engine, jobs: Jobs, workers: ProcessGroup, first: torch.device, *, is_filler: bool
+) -> None:
+    """For training passes with synchronised BatchNorm. The `first` device speaks for all."""
     devices = [executor.replica.device for executor in jobs]
     with (
         # Each pass sets this for the whole process, and they do not end in reverse order.
@@ -52,7 +56,7 @@ def in_lockstep(engine: Engine, jobs: Jobs, workers: ProcessGroup, *, is_filler:
         engine.sharing_statistics(len(jobs)) as paused,
     ):
         options = {"every_layer": engine.syncs_every_batch_norm, "is_filler": is_filler}
-        Lockstep(devices, workers, paused, **options).run(_located(jobs))
+        Lockstep(devices, workers, first, paused, **options).run(_located(jobs))
 
 
 def _are_worth_threads(executors: list[DeviceExecutor]) -> bool:

@@ -23,7 +23,6 @@ from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
 from ..optimizer.flat import FlatUpdater, Slot
 from ..optimizer.foreign import ForeignOptimizer, ForeignUpdater
-from ..optimizer.layerwise import LAMB, LARS, LBSGD
 from ..optimizer.mxnet_states import read_mxnet_states
 from ..optimizer.pytorch import TorchOptimizer
 from ..optimizer.rules import BUILT_IN
@@ -33,6 +32,7 @@ from .averaging import ModelAverage
 from .data_parallel import DataParallel
 from .optimizer_config import DEFAULT_OPTIMIZER_PARAMS, OptimizerConfig, is_instance
 from .reducer import GradientReducer
+from .split_update import SplitUpdate
 
 # The first loss scale, for a loss that is a mean over the rows.
 _FIRST_SCALE = 2**13
@@ -69,9 +69,10 @@ class Gradients(NamedTuple):
 class ParameterUpdate:
     """A model's optimizer, and all that surrounds its step.
 
-    It steps on the first device and broadcasts the weights, so a process has one optimizer state
-    however many devices it has. Every process takes the same step from the same all-reduced
-    gradient. Modules that share parameters share one of these, so its methods take the `model`.
+    A process has one optimizer state, on its first device, which steps and broadcasts the weights
+    unless a `SplitUpdate` shares that work out. Every process takes the same step from the same
+    all-reduced gradient. Modules that share parameters share one of these, so its methods take the
+    `model`.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class ParameterUpdate:
         # FSDP2 has reduced a shard's gradient by the end of the backward pass.
         reducing = model.communicator if self._is_sharded else self.communicator
         self._reducer = GradientReducer(reducing, of_means=model.engine.averages_loss)
+        self._split = SplitUpdate()
         self._joint: list[_DueStep] | None = None
         self._loss_scale: DynamicLossScale | None = None
         if model.engine.scales_loss:
@@ -109,6 +111,13 @@ class ParameterUpdate:
         """Reduce the devices' gradients, and update the weights if this batch completes a step."""
         model.require_gradients()
         first = model.replicas[0]
+        if (
+            SplitUpdate.suits(model, self.updater)
+            and self._joint is None
+            and self.is_optimizer_alone(model)
+        ):
+            self._split.step(model, self.updater)
+            return
         if not self._needs_total(model):
             self._submit(model, self._reducer.over_devices(model.replicas))
             return
@@ -409,7 +418,7 @@ def _check_shardable(optimizer: Any, model: DataParallel, process_group: Process
         return
     if process_group is not model.engine.shard_workers:
         raise ValueError("the model is sharded over the workers, so it needs kvstore='dist_sync'")
-    is_elementwise = type(optimizer) in BUILT_IN and not isinstance(optimizer, (LARS, LAMB, LBSGD))
+    is_elementwise = type(optimizer) in BUILT_IN and optimizer._is_elementwise
     if not (is_elementwise or isinstance(optimizer, TorchOptimizer)):
         raise UnsupportedError(
             f"{type(optimizer).__name__} would take a shard for the whole parameter. Use an "

@@ -6,6 +6,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -324,7 +326,7 @@ def test_the_weights_are_plain_safetensors(tmp_path):
         np.testing.assert_array_equal(
             file.get_tensor("arg/fc_weight"), weights(module)["fc_weight"]
         )
-        assert file.metadata()["version"] == "2"
+        assert file.metadata()["version"] == "3"
 
 
 def flip(position):
@@ -358,8 +360,8 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(tmp_path, dama
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
     killed(tmp_path, 3)
     newest = tmp_path / "step-00000002.safetensors"
-    newest.write_bytes(newest.read_bytes().replace(b'"version":"2"', b'"version":"3"'))
-    with pytest.raises(UnsupportedError, match="version 3.*Upgrade"):
+    newest.write_bytes(newest.read_bytes().replace(b'"version":"3"', b'"version":"4"'))
+    with pytest.raises(UnsupportedError, match="version 4.*Upgrade"):
         long_run(Checkpoint(tmp_path))
     assert newest.exists()
 
@@ -549,3 +551,44 @@ def test_the_same_objects_go_on_after_ctrl_c(tmp_path):
         module.fit(**settings)
     module.fit(**settings)
     assert_same_weights(module, long_run()[0], tolerance=0)
+
+
+SECOND_RUN = """
+import sys, modtrain as mx
+from tests.runs import long_run
+class Waits(mx.callback.Callback):
+    def on_step(self, run):
+        if run.step == 2:
+            import os
+            if not os.fork():  # As a loader's worker, which outlives a kill.
+                sys.stdin.read()
+                os._exit(0)
+            print(flush=True)
+            sys.stdin.read()
+long_run(mx.callback.Checkpoint(sys.argv[1], every=1), Waits())
+"""
+
+
+@pytest.mark.once
+@pytest.mark.cpu_only("it is about files")
+def test_a_second_live_run_is_refused_until_the_first_is_killed(tmp_path):
+    command, root = [sys.executable, "-c", SECOND_RUN, tmp_path], Path(__file__).parents[2]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root
+    ) as first:
+        assert first.stdout.readline()
+        with pytest.raises(BlockingIOError, match="another run is saving"):
+            long_run(Checkpoint(tmp_path, resume=False))
+        assert not list(tmp_path.glob("earlier-*"))
+        first.kill()
+        first.wait()
+        long_run(Checkpoint(tmp_path, keep=1), num_epoch=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["step-00000006.safetensors"]
+
+
+def test_so_is_one_in_this_process_and_an_error_releases_the_folder(tmp_path):
+    with pytest.raises(BlockingIOError, match="another run"):
+        long_run(
+            Checkpoint(tmp_path), Checkpoint(tmp_path), lambda _: long_run(Checkpoint(tmp_path))
+        )
+    assert len(long_run(Checkpoint(tmp_path), num_epoch=1)[1]) == 1

@@ -157,3 +157,18 @@ def test_rank_0_alone_writes(tmp_path, capsys):
         assert callback.state_dict() == {}
         callback.on_end(run)
     assert not list(tmp_path.iterdir()) and not capsys.readouterr().err
+
+
+def test_any_metric_name_survives_the_csv_log_and_a_resume(tmp_path):
+    names = ["cat\r", "a\nb", "c\r\nd", 'q",', "=1+1", " é\u2028", "nul\0", "stray\udcff"]
+    for epochs in (1, 2):
+        mx.mod.Module(models.mlp()).fit(
+            mx.io.NDArrayIter(*models.samples(8), 8),
+            eval_metric=[mx.metric.Accuracy(name=name) for name in names],
+            num_epoch=epochs,
+            callbacks=[CSVLogger(tmp_path / "log.csv"), Checkpoint(tmp_path)],
+        )
+    with open(tmp_path / "log.csv", newline="", encoding="utf-8") as file:
+        header, *rows = csv.reader(file)
+    assert header[5:] == [f"train-{name}" for name in [*names[:-2], r"nul\x00", r"stray\udcff"]]
+    assert [(row[1], len(row), all(row)) for row in rows] == [("1", 13, True), ("2", 13, True)]

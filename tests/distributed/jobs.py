@@ -176,7 +176,7 @@ def draws(folder, store):
     module = mx.mod.Module(mx.sym.LinearRegressionOutput(net, name="softmax"), context=context)
     masks = []
     module.fit(
-        [(np.ones((1, 3)), np.ones((1, 64)))] * 6,
+        [(np.ones((1, 3)), np.full((1, 64), store.rank))] * 6,
         eval_metric="mse",
         optimizer="sgld",
         kvstore=store,

@@ -20,7 +20,7 @@ def buckets_in_one_process():
     module.init_optimizer(optimizer_params=SGD, accumulate=2, clip_norm=OPTIONS["clip_norm"])
     for pair in [*zip_longest(bucket_batches(0), bucket_batches(1))] * 2:
         for each in pair:
-            module.forward_backward(each) if each else module._model_parts()[0].model.skip_batch()
+            module.forward_backward(each) if each else module._model_parts()[0].model.sit_out()
             module.update()
     return module
 

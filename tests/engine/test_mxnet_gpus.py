@@ -43,7 +43,7 @@ def average(module, _):
 CALLS = {
     "forward": lambda module, _: module.forward(STEP),
     "backward": lambda module, _: module.backward(),
-    "skip the batch": lambda module, _: module._exec_group.skip_batch(),
+    "skip the batch": lambda module, _: module._exec_group.sit_out(),
     "update": lambda module, _: module.update(),
     "get_params": lambda module, _: module.get_params(),
     "init_params": lambda module, _: module.init_params(force_init=True),

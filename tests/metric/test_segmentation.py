@@ -8,7 +8,7 @@ import torch
 from sklearn import metrics as sklearn
 
 import modtrain as mx
-from modtrain.errors import LabelError, ShapeError
+from modtrain.errors import LabelError, ShapeError, UnsupportedError
 from modtrain.metric.shards import update_from_shards
 
 
@@ -113,3 +113,21 @@ def test_mistakes_are_named_and_not_counted(num_classes, label, pred, error, mes
     with pytest.raises(error, match=message):
         metric.update([np.array(label)], [np.array(pred)])
     assert not metric.confusion_matrix().any()
+
+
+@pytest.mark.parametrize("of_scores", [True, False])
+def test_a_hundred_thousand_classes_need_no_matrix(of_scores):
+    random = np.random.RandomState(0)
+    classes = np.array([0, 1, 2, 70_000, 99_999])
+    label, guess = classes[random.randint(5, size=(2, 60))]
+    label[:20], guess[:20] = label[:20] % 3, guess[:20] % 3  # A first batch that fits a matrix.
+    label[-5:] = -1
+    metric = mx.metric.create(["miou", "pixel_accuracy", "pcc"])
+    for rows in np.split(np.arange(60), 3):
+        scores = torch.nn.functional.one_hot(torch.tensor(guess[rows]), 100_000).float()
+        metric.update([label[rows]], [scores if of_scores else guess[rows]])
+    pairs = label[:-5], guess[:-5]
+    expected = sklearn.jaccard_score(*pairs, average="macro"), sklearn.accuracy_score(*pairs)
+    assert metric.get()[1] == pytest.approx([*expected, sklearn.matthews_corrcoef(*pairs)])
+    with pytest.raises(UnsupportedError, match="there are 100,000"):
+        metric.metrics[0].confusion_matrix()

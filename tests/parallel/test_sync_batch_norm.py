@@ -64,7 +64,11 @@ class Penalised(nn.Sequential):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: mlp(nn.BatchNorm1d(8, momentum=None, affine=False)),
+        pytest.param(
+            lambda: mlp(nn.BatchNorm1d(8, momentum=None)),
+            marks=pytest.mark.cpu_only("PyTorch reads its count of batches"),
+        ),
+        lambda: mlp(nn.BatchNorm1d(8, affine=False)),
         lambda: mlp(nn.BatchNorm1d(8, track_running_stats=False)),
         lambda: mlp(nn.BatchNorm1d(8), nn.BatchNorm1d(8).requires_grad_(False).eval()),
         lambda: Remembers(*mlp(nn.BatchNorm1d(8))),

@@ -7,6 +7,8 @@ import torch
 import modtrain as mx
 from modtrain.errors import CallOrderError, ParameterError
 from modtrain.optimizer import transforms
+from modtrain.parallel import split_update
+from modtrain.parallel.communicator import Communicator
 from tests.models import (
     SGD,
     assert_same_weights,
@@ -163,3 +165,33 @@ def test_validation_goes_through_an_override_of_averaged():
 
     Counts(mlp()).fit(BATCHES, BATCHES, num_epoch=2, ema=0.9)
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "lamb"])
+def test_devices_that_each_step_a_part_reach_one_devices_weights_and_state(
+    engine, optimizer, monkeypatch, tmp_path
+):
+    def fit(devices):
+        module = untuned(8, devices, engine=engine)
+        schedule = mx.lr_scheduler.FactorScheduler(2, 0.5)
+        settings = {"learning_rate": 0.05, "wd": 0.01, "lr_scheduler": schedule}
+        settings |= {"momentum": 0.9} if optimizer == "sgd" else {}
+        module.fit(BATCHES, num_epoch=1, optimizer=optimizer, optimizer_params=settings)
+        module.save_optimizer_states(tmp_path / "saved.states")
+        train(module, BATCHES[:2]).load_optimizer_states(tmp_path / "saved.states")
+        train(module, BATCHES[:2])
+        module.fit(BATCHES, num_epoch=1, clip_norm=0.1)  # This needs the whole gradient.
+        return module
+
+    split, step = [], split_update.SplitUpdate.step
+    monkeypatch.setattr(split_update, "_WORTH_SPLITTING", 0)
+    monkeypatch.setattr(split_update.SplitUpdate, "step", lambda *given: split.append(step(*given)))
+    assert_same_weights(fit(3), fit(1))
+    assert len(split) == (0 if optimizer == "lamb" else 10)
+
+
+def test_accumulated_batches_are_summed_over_the_devices_once_an_update(monkeypatch):
+    sums, reduce = [], Communicator.reduce
+    monkeypatch.setattr(Communicator, "reduce", lambda *given: sums.append(reduce(*given)))
+    untuned(8).fit(BATCHES, num_epoch=1, accumulate=3)
+    assert len(sums) == 2

@@ -69,7 +69,7 @@ def spell(value):
         return f"{type(value).__name__}.{value.name}"
     for plain in (type(None), bool, int, float, str, bytes, tuple, list, dict):
         if isinstance(value, plain):
-            return plain.__repr__(value)
+            return repr(value) if plain is int else plain.__repr__(value)  # A stand-in for False.
     if isinstance(value, np.dtype):
         return value.name
     if hasattr(value, "__name__"):

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.released import pickles, runs, states
+import modtrain as mx
+from tests.released import pickles, runs, sharded, states
 
 HERE = Path(__file__).parent
 
@@ -43,6 +44,16 @@ def test_training_goes_on_from_a_states_file(name, tmp_path, request):
     module.load_optimizer_states(tmp_path / "saved.states")
     with np.load(tmp_path / "weights.npz") as expected:
         runs.assert_same_arrays(states.train(module, states.BATCHES[3:]), dict(expected))
+
+
+@pytest.mark.model_zoo  # For the environment with the current PyTorch.
+def test_a_sharded_run_goes_on_in_one_process(tmp_path):
+    with zipfile.ZipFile(sharded.FILE) as archive:
+        archive.extractall(tmp_path)
+    saving = mx.callback.Checkpoint(tmp_path / "run")
+    reached = sharded.fit(runs.network(), 0, 1, num_epoch=2, callbacks=[saving])
+    with np.load(tmp_path / "weights.npz") as expected:
+        runs.assert_same_arrays(reached, dict(expected))
 
 
 def roughly(value):

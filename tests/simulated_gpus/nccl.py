@@ -16,6 +16,7 @@ _nccl_groups = []
 
 def install():
     torch.cuda.nccl.reduce, torch.cuda.nccl.broadcast = _reduce, _broadcast
+    torch.cuda.nccl.reduce_scatter, torch.cuda.nccl.all_gather = _reduce_scatter, _all_gather
     torch.cuda.nccl.version = lambda: (0, 0, 0)
     dist.new_group = _with_nccl(dist.new_group)
     dist.all_reduce = _between_processes(dist.all_reduce)
@@ -33,6 +34,23 @@ def _broadcast(inputs, root=0):
     with thread.having(is_simulating=True):
         for other in inputs[1:]:
             other.copy_(inputs[0])
+
+
+def _reduce_scatter(inputs, outputs):
+    _launch("nccl.reduce_scatter", inputs, outputs)
+    with thread.having(is_simulating=True):
+        for output, part in zip(
+            outputs, sum(inputs[1:], inputs[0]).chunk(len(inputs)), strict=True
+        ):
+            output.copy_(part)
+
+
+def _all_gather(inputs, outputs):
+    _launch("nccl.all_gather", inputs, outputs)
+    with thread.having(is_simulating=True):
+        whole = torch.cat(inputs)
+        for output in outputs:
+            output.copy_(whole)
 
 
 def _launch(name, inputs, written):

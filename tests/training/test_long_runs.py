@@ -148,3 +148,17 @@ def test_a_later_fit_changes_the_options_that_it_names():
 def test_bad_settings_are_named(settings, error, message):
     with pytest.raises(error, match=message):
         mx.mod.Module(mlp(), context=cpus(2)).fit(BATCHES, **{"num_epoch": 1, **settings})
+
+
+@pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning")
+def test_a_schedule_that_starts_over_at_a_later_epoch_is_named_and_its_cure_works():
+    def rates(begin_epoch, **more):
+        settings = {"learning_rate": 0.5, "lr_scheduler": mx.lr_scheduler.FactorScheduler(6, 0.5)}
+        history = untuned(8).fit(
+            BATCHES, optimizer_params=settings | more, begin_epoch=begin_epoch, num_epoch=3
+        )
+        return [record["learning_rate"] for record in history]
+
+    with pytest.warns(mx.errors.ModtrainWarning, match="begins at epoch 2.*begin_num_update"):
+        assert rates(2) == [0.5]
+    assert rates(2, begin_num_update=12) == rates(0)[2:] == [0.125]

@@ -168,6 +168,7 @@ def _optimizer_params(args: Namespace, images: data.Images, begin_epoch: int) ->
             examples,
             images.count,
         )
+    warnings.filterwarnings("ignore", ".*schedule begins at its first step")  # Ours counts on.
     rates = schedule.Schedule(args, math.ceil(examples / images.batch_size), begin_epoch)
     params = {"learning_rate": args.lr, "lr_scheduler": rates, "wd": args.wd}
     with blame("--optimizer"):

@@ -67,7 +67,7 @@ class CpuGraphRunner:
             call()
         return self._outputs
 
-    def backward(self, out_grads: Gradients, sink: GradientSink | None) -> None:
+    def backward(self, out_grads: Gradients, sink: GradientSink | None = None) -> None:
         load_out_grads(self._out_grads, out_grads)
         for index, (_, call) in enumerate(self.backward_calls):
             call()

@@ -292,15 +292,25 @@ class TorchNetworkEngine(NetworkEngine):
         return self._probe(run, True, inputs)
 
     def _probe(self, run: Callable[[Mapping[str, Any]], T], training: bool, inputs: Specs) -> T:
+        """Until it is bound, first where the model came from: a bad index would cost a GPU."""
+        live = self.live_model
+        if not self.replicas and live.has_come_to_a_gpu:
+            with suppress(Exception), _cuda.current(self._model_device), live.at_home():
+                return self._probe_here(run, training, inputs)
+        return self._probe_here(run, training, inputs)
+
+    def _probe_here(
+        self, run: Callable[[Mapping[str, Any]], T], training: bool, inputs: Specs
+    ) -> T:
         """`run` on zeros, or else on ones, as the lengths of sequences have to be."""
         try:
             with self._dry(training):
-                return run(self._filled(inputs, 0))
+                return run(self._filled(inputs, int(self.refuses_zeros)))
         except Exception as error:
             # `x.view(rows, -1)` takes only the plain layout.
             if self.channels_last and not self.replicas and "view size" in str(error):
                 self.channels_last = False
-                return self._probe(run, training, inputs)
+                return self._probe_here(run, training, inputs)
             with suppress(Exception), self._dry(training):
                 found, self.refuses_zeros = run(self._filled(inputs, 1)), True
                 return found

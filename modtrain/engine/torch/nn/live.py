@@ -30,6 +30,7 @@ class LiveModel:
         self.placement = Placement(self.state)
         self.device: torch.device | None = None
         """The module's first, from when it is about to be bound."""
+        self.has_come_to_a_gpu = False
         self.replicas: Sequence[ModelReplica] = ()
         self.backward_runs_python: bool | None = None
         """As it does for hooks and activation checkpointing. None until that has been tried."""
@@ -47,6 +48,17 @@ class LiveModel:
     def settle_on(self, device: torch.device) -> None:
         """The first that it is told of is the one that it works on."""
         if self.device is None:
+            self.has_come_to_a_gpu = device.type == "cuda" and self._where().type == "cpu"
+            self.device, self._is_taken = device, False
+
+    @contextmanager
+    def at_home(self) -> Iterator[None]:
+        """Within `with`, it lies on its own device again."""
+        device, self.device, self._is_taken = self.device, None, False
+        self.placement.move_back()
+        try:
+            yield
+        finally:
             self.device, self._is_taken = device, False
 
     def make_replicas(self, contexts: Sequence[Context], devices: Sequence[torch.device]) -> None:
@@ -149,10 +161,12 @@ class LiveModel:
         self._is_taken = True
 
     def _move(self) -> None:
-        home = next((param.device for param in self.model.parameters()), torch.device("cpu"))
         widens = self._would_widen() if self._widens is None else self._widens
-        self.placement.move_to(self.device or home, widen=widens)
+        self.placement.move_to(self.device or self._where(), widen=widens)
         self._is_back = False
+
+    def _where(self) -> torch.device:
+        return next((param.device for param in self.model.parameters()), torch.device("cpu"))
 
     def _would_widen(self) -> bool:
         """A small step would be lost on weights in half precision. Frozen ones take no steps."""

@@ -18,7 +18,7 @@ class Runner(Protocol):
     def forward(self) -> list[torch.Tensor]:
         """The outputs, in float32."""
 
-    def backward(self, out_grads: Tensors, sink: GradientSink | None) -> None:
+    def backward(self, out_grads: Tensors, sink: GradientSink | None = None) -> None:
         """Store the gradients of the last `forward`, and move the running statistics.
 
         It may show `sink` each gradient as soon as that is whole.

@@ -66,7 +66,7 @@ class CudaGraphRunner:
         self._forward.replay()
         return self._outputs
 
-    def backward(self, out_grads: Gradients, sink: Any) -> None:
+    def backward(self, out_grads: Gradients, sink: Any = None) -> None:
         load_out_grads(self._out_grads, out_grads)
         if self._backward is not None:
             self._backward.replay()

@@ -298,6 +298,7 @@ def test_a_model_that_has_taken_a_few_lengths_is_not_probed_for_each_further_one
     assert calls[-15:] == list(range(15, 30))
 
 
+@pytest.mark.cpu_only("simulated GPUs do not pack sequences")
 def test_an_output_may_be_as_long_as_the_longest_of_the_lengths():
     class Tagger(nn.Linear):
         def forward(self, x, lengths):
