@@ -10,6 +10,7 @@ import argparse
 import os
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -33,6 +34,7 @@ def train(width: int, folder: Path | None) -> None:
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(width, width) for _ in range(32)))
     rank = 0
+    warnings.filterwarnings("ignore", "DTensor random operators")
     if os.environ["WORLD_SIZE"] != "1":
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard

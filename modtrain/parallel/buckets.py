@@ -12,7 +12,7 @@ from ..engine.replica import FlatArrays
 _WANTED = 8
 
 # In bytes. A smaller one costs more in latency than it saves, and a larger one fills a link anyway.
-_SMALLEST, _LARGEST = 1 << 17, 25 << 20
+_SMALLEST, _LARGEST = 384 << 10, 25 << 20
 
 
 class Bucket(NamedTuple):

@@ -67,9 +67,8 @@ class Communicator:
             self.broadcast([parts[own], *parts[:own], *parts[own + 1 :]])
 
     @property
-    def scatters_well(self) -> bool:
-        """Between GPUs without NCCL, those two would be many copies, one after another."""
-        return bool(self._on_nccl) or all(device.type == "cpu" for device in self._devices)
+    def has_nccl(self) -> bool:
+        return bool(self._on_nccl)
 
     @cached_property
     def _on_nccl(self) -> list[torch.device]:

@@ -10,12 +10,12 @@ from .._distributed import ProcessGroup
 from ..engine.base import DeviceExecutor, Engine
 from .lockstep import Lockstep
 from .model_errors import on_device
-from .threads import Job, cores_shared_by, run_in_threads
+from .threads import Job, has_cores_for, run_in_threads
 
 Jobs = Mapping[DeviceExecutor, Job]
 
 # A pass that computes fewer values spends its time in Python, where threads wait on each other.
-_WORTH_A_THREAD = 2e5
+_WORTH_A_THREAD = 1e5
 
 
 def forward_is_self_contained(executors: list[DeviceExecutor], is_train: bool) -> bool:
@@ -41,7 +41,7 @@ def in_turn(jobs: Jobs) -> None:
 
 def side_by_side(engine: Engine, jobs: Jobs) -> None:
     """For passes that run none of a user's Python, and draw no random numbers."""
-    with engine.in_threads(), cores_shared_by(len(jobs)):
+    with engine.in_threads():
         run_in_threads(_located(jobs), [executor.replica.device for executor in jobs])
 
 
@@ -62,7 +62,11 @@ def in_lockstep(
 def _are_worth_threads(executors: list[DeviceExecutor]) -> bool:
     """GPUs work at once without them, as the host only queues their kernels."""
     are_cpus = len(executors) > 1 and all(e.replica.device.type == "cpu" for e in executors)
-    return are_cpus and min(executor.work for executor in executors) >= _WORTH_A_THREAD
+    return (
+        are_cpus
+        and min(e.work for e in executors) >= _WORTH_A_THREAD
+        and has_cores_for(len(executors))
+    )
 
 
 def _located(jobs: Jobs) -> list[Job]:

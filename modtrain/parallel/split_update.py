@@ -7,7 +7,7 @@ from .. import _cuda
 from ..engine.replica import FlatReplica
 from ..optimizer.flat import FlatUpdater, Piece
 from .data_parallel import DataParallel
-from .threads import cores_shared_by, run_in_threads
+from .threads import has_cores_for, run_in_threads
 
 # With fewer parameters, the further launches cost more than a shorter step saves.
 _WORTH_SPLITTING = 2**22
@@ -31,7 +31,10 @@ class SplitUpdate:
         if updater.slots[-1].end < _WORTH_SPLITTING or not isinstance(replicas[0], FlatReplica):
             return False
         is_watched = any(replica.has_live_arrays for replica in replicas)
-        return not is_watched and updater.can_step_in_pieces and model.communicator.scatters_well
+        are_cpus = all(device.type == "cpu" for device in model.devices)
+        # Between GPUs without NCCL, the parts would be many copies, one after another.
+        gains = has_cores_for(len(replicas)) if are_cpus else model.communicator.has_nccl
+        return gains and not is_watched and updater.can_step_in_pieces
 
     def step(self, model: DataParallel, updater: FlatUpdater) -> None:
         devices, communicator, end = model.devices, model.communicator, updater.slots[-1].end
@@ -55,8 +58,7 @@ class SplitUpdate:
         ]
         *steps, last = updater.steps_in_pieces(weights[0], grads[0], model.contexts[0], pieces)
         if devices[0].type == "cpu":
-            with cores_shared_by(len(devices)):
-                run_in_threads(steps, devices)
+            run_in_threads(steps, devices)
         else:
             for device, step in zip(devices, steps, strict=True):
                 with _cuda.current(device):

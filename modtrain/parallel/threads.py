@@ -1,9 +1,9 @@
 """A thread for each device, under the caller's settings."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from contextvars import copy_context
 from functools import cache
 
@@ -45,15 +45,14 @@ def run_in_threads(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None
         other.result()
 
 
-@contextmanager
-def cores_shared_by(count: int) -> Iterator[None]:
-    """Within `with`, PyTorch's kernels take this part of their threads."""
+def has_cores_for(count: int) -> bool:
+    """Whether PyTorch's kernels leave that many devices room to work at once.
+
+    If each kernel uses all cores, one device after another is faster: idle OpenMP threads spin.
+    """
     threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // count))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return threads == 1 or threads * count <= (cores or 1)
 
 
 @cache

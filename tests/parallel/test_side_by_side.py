@@ -4,7 +4,6 @@ import copy
 import threading
 
 import pytest
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -22,6 +21,7 @@ STEPS = [batch(*samples(8, (3, 8, 8), seed)) for seed in range(5)]
 def together(monkeypatch):
     """Lists each pass that has begun on the second device while it ran on the first."""
     monkeypatch.setattr(passes, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(passes, "has_cores_for", lambda count: True)
     met, barrier = [], threading.Barrier(2, timeout=60)
 
     def watched(name):
@@ -47,12 +47,11 @@ def together(monkeypatch):
     return met
 
 
-def test_a_symbols_passes_do_eagerly_and_as_graphs(together):
-    threads = torch.get_num_threads()
+def test_a_symbols_passes_do_eagerly_and_as_graphs_to_the_same_bits(together, monkeypatch):
     found = train(ready(convnet(), (8, 3, 8, 8), 2, engine="torch"), STEPS)
     assert together == ["forward", "backward"] * 5 and found.execution_mode.name == "cpu_graph"
-    assert_same_weights(found, train(ready(convnet(), (8, 3, 8, 8)), STEPS))
-    assert torch.get_num_threads() == threads
+    monkeypatch.setattr(passes, "has_cores_for", lambda count: False)
+    assert_same_weights(found, train(ready(convnet(), (8, 3, 8, 8), 2, engine="torch"), STEPS), 0)
 
 
 def test_random_numbers_are_drawn_in_turn(together):
@@ -63,11 +62,11 @@ def test_random_numbers_are_drawn_in_turn(together):
 def test_a_models_python_runs_in_turn_until_it_is_a_graph(together):
     own_loop(expected := copy.deepcopy(model := mlp()), vectors(), classify)
     fit_on(2, model, vectors())
-    assert together == ["backward"] * 2 + ["forward", "backward"] * 2
+    assert together == ["backward"] + ["forward", "backward"] * 2
     assert_same_model(model, expected)
 
 
-@pytest.mark.parametrize(("from_step", "passes_together"), [(0, 0), (2, 3)])
+@pytest.mark.parametrize(("from_step", "passes_together"), [(0, 0), (2, 2)])
 def test_so_does_a_backward_pass_that_runs_it_again(together, from_step, passes_together):
     class Recomputes(nn.Sequential):
         step = 0

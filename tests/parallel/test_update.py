@@ -184,6 +184,7 @@ def test_devices_that_each_step_a_part_reach_one_devices_weights_and_state(
         return module
 
     split, step = [], split_update.SplitUpdate.step
+    monkeypatch.setattr(split_update, "has_cores_for", lambda count: True)
     monkeypatch.setattr(split_update, "_WORTH_SPLITTING", 0)
     monkeypatch.setattr(split_update.SplitUpdate, "step", lambda *given: split.append(step(*given)))
     assert_same_weights(fit(3), fit(1))

@@ -59,17 +59,17 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
     def work(self) -> int:
         return self.plan.activations or sum(p.numel() for p in self.replica.parameters.values())
 
-    def forward_is_self_contained(self, is_train: bool) -> bool:
-        is_self_contained, live = super().forward_is_self_contained(is_train), self._model
-        if is_train and live.backward_runs_python is None:
-            live.backward_runs_python = not all(map(has_plain_tables, live.state.modules))
-            self._eager(True, live.objective).warm_up()
-        return is_self_contained
-
     def backward_is_self_contained(self) -> bool:
-        is_eager = self._latest is self.phases[True].uncaptured
-        is_plain = not is_eager or self._model.backward_runs_python is False
-        return is_plain and super().backward_is_self_contained()
+        live = self._model
+        if self._latest is self.phases[True].uncaptured and not live.backward_watch.has_seen_none():
+            return False
+        return super().backward_is_self_contained() and all(
+            map(has_plain_tables, live.state.modules)
+        )
+
+    def forward_is_self_contained(self, is_train: bool) -> bool:
+        is_self_contained = super().forward_is_self_contained(is_train)
+        return is_self_contained and all(map(has_plain_tables, self._model.state.modules))
 
     def backward(self, out_grads: Sequence[Tensor] | None = None) -> None:
         self.check_backward(bool(out_grads))

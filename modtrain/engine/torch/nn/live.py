@@ -14,6 +14,7 @@ from ...replica import mean_of
 from .mirrors import Mirrors
 from .modes import LayerModes
 from .placement import HALVES, Placement
+from .python_watch import PythonWatch
 from .replica import MirrorReplica, ModelReplica
 from .state import ModuleState
 
@@ -32,8 +33,7 @@ class LiveModel:
         """The module's first, from when it is about to be bound."""
         self.has_come_to_a_gpu = False
         self.replicas: Sequence[ModelReplica] = ()
-        self.backward_runs_python: bool | None = None
-        """As it does for hooks and activation checkpointing. None until that has been tried."""
+        self.backward_watch = PythonWatch()
         self._mirrors: Mirrors | None = None
         self._shared: LiveModel | None = None
         self._widens: bool | None = None

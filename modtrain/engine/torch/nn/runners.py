@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from types import FrameType
 from typing import Any
 
 import torch
@@ -26,9 +24,6 @@ from .modes import lone_values_normalised
 from .replica import ModelReplica
 
 _AS_IT_IS = nullcontext()
-
-# The garbage collector may call into these at any time.
-_HARMLESS = ("modtrain.", "weakref", "_weakrefset", "jax.")
 
 
 class Step:
@@ -88,7 +83,7 @@ class ModelRunner(CapturableRunner):
     def backward(self, out_grads: Sequence[Tensor | None], sink: Any = None) -> None:
         step = self._step
         with self._in_model():  # Activation checkpointing runs parts of the model again.
-            self._watched(backward, *self._seeded(out_grads))
+            step.live.backward_watch.call(backward, *self._seeded(out_grads))
         for name, leaf in self._input_leaves.items():
             if step.grad_req[name] == "write":
                 step.input_grads[name].zero_()
@@ -107,7 +102,7 @@ class ModelRunner(CapturableRunner):
         if not (roots and leaves):
             return [None] * len(leaves), ()
         with self._in_model():
-            grads = self._watched(autograd_grad, tuple(roots), tuple(seeds), tuple(leaves.values()))
+            grads = autograd_grad(tuple(roots), tuple(seeds), tuple(leaves.values()))
         return [g.to_dense() if g is not None and g.is_sparse else g for g in grads], ()
 
     @contextmanager
@@ -124,25 +119,6 @@ class ModelRunner(CapturableRunner):
 
     def _leaves(self) -> dict[str, Tensor]:
         return self._step.replica.trained
-
-    def _watched(self, differentiate: Callable[..., Any], *args: Any) -> Any:
-        """For as long as the backward pass is taken to run no Python, see that this holds."""
-        live = self._step.live
-        if live.backward_runs_python is not False or isinstance(self, AliasedRunner):
-            return differentiate(*args)
-        if sys.getprofile() is not None:
-            live.backward_runs_python = True
-            return differentiate(*args)
-
-        def note(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call" and not frame.f_globals.get("__name__", "").startswith(_HARMLESS):
-                live.backward_runs_python = True
-
-        sys.setprofile(note)
-        try:
-            return differentiate(*args)
-        finally:
-            sys.setprofile(None)
 
     def _seeded(self, out_grads: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
         pairs = zip(self._roots, out_grads, strict=False)
