@@ -64,6 +64,9 @@ benchmark: environments
 	.venv/current/bin/python benchmarks/fit.py --torch --flax
 	.venv/mxnet/bin/python benchmarks/fit.py --profile
 	.venv/mxnet/bin/python benchmarks/loader.py
+	.venv/current/bin/python benchmarks/workers.py
+	.venv/current/bin/python benchmarks/peak_memory.py
+	.venv/current/bin/python benchmarks/state_memory.py
 
 .venv/%/.ready: requirements/%.txt requirements/common.txt pyproject.toml
 	$(PYTHON) -m venv .venv/$*

@@ -40,7 +40,11 @@ def transformer() -> nn.Module:
 
 
 # The model, and the shape of a worker's batch.
-WORKS = {"ResNet-20": (resnet20, (32, 3, 32, 32)), "transformer": (transformer, (8, 32, 256))}
+WORKS = {
+    "ResNet-20": (resnet20, (32, 3, 32, 32)),
+    "transformer": (transformer, (8, 32, 256)),
+    "tiny": (resnet20, (4, 3, 8, 8)),
+}
 
 
 def by_hand(model: nn.Module, bucket_size: float | None) -> Callable[[Batches], None]:
@@ -159,7 +163,7 @@ def print_row(name: str, link: str, seconds: dict[str, Any]) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=["ResNet-20", "transformer"])
     parser.add_argument("--rounds", type=int, default=7, help="at least 2")
     parser.add_argument("--steps", type=int, default=6, help="timed in each round")
     parser.add_argument("--as-worker", action="store_true", help=argparse.SUPPRESS)

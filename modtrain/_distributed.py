@@ -25,6 +25,7 @@ Wait = Callable[[], None]
 TIMEOUT = 600.0
 """How many seconds a worker waits for a silent one, by default."""
 
+_PLAINLY = nullcontext()
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -86,7 +87,7 @@ class ProcessGroup:
 
     def naming_lost_workers(self) -> AbstractContextManager[None]:
         """Within `with`, a collective that fails raises `WorkerError`."""
-        return nullcontext()
+        return _PLAINLY
 
     def broadcast(self, flat: torch.Tensor) -> None:
         """Replace a flat buffer with that of rank 0."""
@@ -188,6 +189,21 @@ def join(timeout: float = TIMEOUT) -> ProcessGroup:
     if _group is None:
         _group = _TorchProcessGroup(timeout)
     return _group
+
+
+def naming_lost_shards(workers: ProcessGroup | None) -> AbstractContextManager[None]:
+    """For a pass of a model that is sharded over `workers`, and so calls collectives of its own."""
+    return _PLAINLY if workers is None else _naming_transport_errors(workers)
+
+
+@contextmanager
+def _naming_transport_errors(workers: ProcessGroup) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        is_lost = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+        with workers.naming_lost_workers() if is_lost else _PLAINLY:
+            raise
 
 
 def current_group() -> ProcessGroup:

@@ -16,6 +16,8 @@ class Sharing(NamedTuple):
     """Waits until each has come as far, and gives the sum of their vectors."""
     every_layer: bool
     """Whether plain BatchNorm layers take part too."""
+    is_filler: bool
+    """Whether this pass's rows count for nothing."""
 
 
 class Statistics(NamedTuple):
@@ -63,8 +65,10 @@ class _AllSum(torch.autograd.Function):
     def forward(ctx: Any, own: Tensor) -> Tensor:
         if (found := sharing.get()) is None:
             raise RuntimeError("a synchronised BatchNorm is differentiated by Module.backward only")
-        return found.all_sum(own)
+        ctx.is_filler = found.is_filler
+        return found.all_sum(torch.zeros_like(own) if found.is_filler else own)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _AllSum.apply(gradient)
+        total = _AllSum.apply(gradient)
+        return torch.zeros_like(total) if ctx.is_filler else total

@@ -128,3 +128,12 @@ def test_a_profile_accounts_for_the_whole_step(bench, compile):
     assert [row[0] for row in cells(stages)[1:5]] == ["forward", "backward", "update", "metric"]
     for rows in (cells(stages)[1:], cells(kernels)[1:]):
         assert sum(float(row[-1].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
+
+
+def test_workers_race_against_ddp(bench, capsys, monkeypatch):
+    script = importlib.import_module("workers")
+    monkeypatch.setattr(script, "can_make_hosts", lambda: False)
+    script.main(["--work", "tiny", "--rounds", "2", "--steps", "1"])
+    _, loopback, slow = cells(capsys.readouterr().out)
+    assert loopback[:2] == ["tiny", "loopback"] and float(loopback[4].split()[0]) > 0
+    assert "namespaces" in slow[1]

@@ -89,8 +89,14 @@ def module_checkpoint(
     period = max(1, int(period))
 
     def save(epoch: int, sym: Any = None, arg: Any = None, aux: Any = None) -> None:
-        if (epoch + 1) % period == 0 and is_rank_zero():
+        if (epoch + 1) % period:
+            return
+        if is_rank_zero():
             mod.save_checkpoint(prefix, epoch + 1, save_optimizer_states)
+        elif getattr(mod, "_shard_workers", None):  # Rank 0 is gathering these.
+            mod.get_params()
+            if save_optimizer_states:
+                mod._frozen_optimizer_states()
 
     return save
 

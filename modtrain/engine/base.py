@@ -177,6 +177,11 @@ class Engine(ABC):
         """Whether any layer's statistics are over all devices and workers."""
         return False
 
+    @property
+    def synchronised_states(self) -> Collection[str]:
+        """The running statistics of those layers."""
+        return ()
+
     def in_threads(self) -> AbstractContextManager[None]:
         """Within `with`, each device's pass may run on a thread of its own."""
         return _PLAINLY
@@ -310,9 +315,6 @@ class DeviceExecutor(ABC):
             else:
                 pairs.append((buffer, source))
         return pairs
-
-    def load_filler(self) -> None:  # noqa: B027
-        """Have some inputs, for a pass that only other workers need. Zeros or old ones do."""
 
     @property
     def work(self) -> int:

@@ -251,10 +251,6 @@ class NetworkEngine(Engine):
             seen[sizes] = plan.checked_labels or next(iter(seen.values()), ())
         return replace(plan, inputs=inputs, activations=work)
 
-    def tree_type(self, name: str) -> TreeType:
-        """That of an input which was bound as a tree."""
-        return TreeType.of(self._hints[name])
-
     def last_layer(self, param_names: Collection[str]) -> list[str]:
         if self._layers is None:
             self._layers = self._with_fitting_types(self._data_shapes, self._probed_model).layers

@@ -20,7 +20,7 @@ from ..batch.rows import count_rows
 from ..batch.tree import TreeType
 from ..checkpoint import archive, load_params, read_params, save_checkpoint
 from ..checkpoint.params import NOT_GIVEN, states_path
-from ..checkpoint.tree import freeze
+from ..checkpoint.tree import Frozen, freeze
 from ..context import cpu
 from ..engine.base import Engine, ExecutionMode
 from ..engine.factory import Compile, Precision, create_engine, create_network_engine, is_network
@@ -187,10 +187,7 @@ class Module(BaseModule):
 
     def save_optimizer_states(self, fname: StrPath) -> None:
         """Write the optimizer's state and its count of updates, atomically and without pickle."""
-        self._require("save_optimizer_states", optimizer=True)
-        with self._in_call():
-            state = freeze(self._param_update.state_dict(self._exec_group))
-        archive.write(fname, archive.OPTIMIZER, state)
+        archive.write(fname, archive.OPTIMIZER, self._frozen_optimizer_states())
 
     def load_optimizer_states(self, fname: StrPath) -> None:
         """Go on from a file of `save_optimizer_states`: ours or MXNet's, from any devices."""
@@ -720,6 +717,11 @@ class Module(BaseModule):
             # A PyTorch or Flax model has had its own weights since `bind`.
             self.params_initialized |= params and self.binded and self._network is not None
             super()._require(action, params=params, optimizer=optimizer)
+
+    def _frozen_optimizer_states(self) -> Frozen:
+        self._require("save_optimizer_states", optimizer=True)
+        with self._in_call():
+            return freeze(self._param_update.state_dict(self._exec_group))
 
     def _fixed(self) -> list[str]:
         return self._fixed_param_names + (self._network.untrainable() if self._network else [])

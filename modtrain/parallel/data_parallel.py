@@ -40,6 +40,7 @@ from .batch_loss import (
 )
 from .communicator import Communicator
 from .executor_cache import ExecutorCache
+from .filler import Filler
 from .label_check import LabelCheck
 from .loss_placement import LossPlacer
 from .scatter_gather import BatchSplit, Tensors, unpack
@@ -94,6 +95,7 @@ class DataParallel:
         self.inputs, self.replicas = InputSpec((), ()), list[Replica]()
         self._network = engine if isinstance(engine, NetworkEngine) else None
         self._placer = self._network and LossPlacer(self._network)
+        self._filler = Filler()
         self._loss: BatchLoss | None = None
         self.communicator: Communicator
         self._cache: ExecutorCache
@@ -207,15 +209,19 @@ class DataParallel:
 
     def skip_forward(self, is_train: bool) -> None:
         """Only other workers have rows. If their passes need this one's, it runs on filler."""
-        engine, first, self._loss, self._last_pass = self.engine, self.execs[0], None, None
+        engine, self._loss, self._last_pass = self.engine, None, None
         with engine.stepping(is_train):
             engine.wait()
-            grad_req = first.grad_req if is_train else None
-            with engine.forwarding(self.communicator.broadcast, grad_req):
-                if self.needs_all_workers and (is_train or engine.shard_workers):
-                    first.load_filler()
+            if is_needed := self._runs_with_workers(is_train):
+                self._load_filler(is_train)
+            first = self.execs[0]
+            with engine.forwarding(
+                self.communicator.broadcast, first.grad_req if is_train else None
+            ):
+                if is_needed:
                     drawn = random.get_state()
-                    self._forward_on({0: first}, is_train, is_filler=True)
+                    with self._keeping_own_statistics():
+                        self._forward_on({0: first}, is_train, is_filler=True)
                     random.set_state(drawn)
                     self._loss = self._loss_of([first], is_train)
 
@@ -227,7 +233,8 @@ class DataParallel:
                 first.start_backward()
                 weight = loss.start_backward(self._rescale(is_filler=True)) if loss else 0
                 zeros = {0: [] if loss else list(map(torch.zeros_like, self.execs[0].results))}
-                self._backward_on({0: self.execs[0]}, loss, zeros, is_filler=True)
+                with self._keeping_own_statistics():
+                    self._backward_on({0: self.execs[0]}, loss, zeros, is_filler=True)
             # A shard has been sent its part of the others' gradients.
             for executor in self.execs if self.engine.shard_workers is None else ():
                 executor.replica.start_backward()
@@ -444,12 +451,36 @@ class DataParallel:
             passes.side_by_side(self.engine, jobs)
         else:
             passes.in_turn(jobs)
+        if loss is None and self.engine.shard_workers is not None:
+            for gradient in self.replicas[0].gradients().buffers:
+                gradient.mul_(self.workers.size)  # FSDP2 has taken the mean, where the sum is due.
 
     def _in_lockstep(self, executors: Collection[int], jobs: passes.Jobs, is_filler: bool) -> None:
         passes.in_lockstep(self.engine, jobs, self.workers, self.devices[0], is_filler=is_filler)
         for device, replica in enumerate(self.replicas):
             if device not in executors:  # It has no rows, and the same statistics all the same.
-                replica.load_states(self.replicas[min(executors)].aux)
+                theirs = self.replicas[min(executors)].aux
+                replica.load_states(theirs.only(self.engine.synchronised_states))
+
+    def _runs_with_workers(self, is_train: bool) -> bool:
+        return self.needs_all_workers and (is_train or self.engine.shard_workers is not None)
+
+    def _load_filler(self, is_train: bool) -> None:
+        """A symbol runs on whatever its inputs hold."""
+        if self._network is not None:
+            self._filler.share(None, is_train, self.workers)
+            shard = self._filler.shards[is_train]
+            self.execs[0].free_activations()
+            self.execs[0] = self._cache.executor(0, {n: value.shape for n, value in shard.items()})
+            fill(self.execs[0].start_step(shard))
+
+    @contextmanager
+    def _keeping_own_statistics(self) -> Iterator[None]:
+        """Filler moves only those that are synchronised."""
+        first, shared = self.replicas[0], self.engine.synchronised_states
+        before = {name: state.clone() for name, state in first.aux.items() if name not in shared}
+        yield
+        first.load_states(before)
 
     @property
     def _shares_statistics(self) -> bool:
@@ -497,6 +528,8 @@ class DataParallel:
                 for name in self.engine.unit_params:
                     self.replicas[0].params[name].fill_(1)
 
+        if self._network is not None and self._runs_with_workers(is_train):
+            self._filler.share(shards[min(split.executors)], is_train, self.workers)
         copies = []
         for device, executor in split.executors.items():
             if executor is not self.execs[device]:

@@ -56,7 +56,9 @@ class Lockstep:
             raise self._failure
 
     def _run(self, position: int, job: Job) -> None:
-        token = sharing.set(Sharing(partial(self._all_sum, position), self._every_layer))
+        token = sharing.set(
+            Sharing(partial(self._all_sum, position), self._every_layer, self._is_filler)
+        )
         try:
             self._wait(position)
             # Or autograd would use one thread of its own for a GPU, even if that is named twice.
@@ -99,7 +101,6 @@ class Lockstep:
                 "those layers in one order, whatever is in its shard."
             )
         zeros = torch.zeros_like(vectors[0], device=self._first)
-        parts = [] if self._is_filler else [vector.to(zeros.device) for vector in vectors]
-        total = reduce(Tensor.add_, parts, zeros)
+        total = reduce(Tensor.add_, [vector.to(self._first) for vector in vectors], zeros)
         self._workers.all_reduce(total)()
         self._sums = [total.to(vector.device, copy=True) for vector in vectors]

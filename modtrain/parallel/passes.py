@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from .. import _cuda
-from .._distributed import ProcessGroup
+from .._distributed import ProcessGroup, naming_lost_shards
 from ..engine.base import DeviceExecutor, Engine
 from .lockstep import Lockstep
 from .model_errors import on_device
@@ -35,7 +35,7 @@ def backward_is_self_contained(executors: list[DeviceExecutor]) -> bool:
 
 def in_turn(jobs: Jobs) -> None:
     for executor, job in jobs.items():
-        with on_device(executor):
+        with on_device(executor), naming_lost_shards(executor.engine.shard_workers):
             job()
 
 

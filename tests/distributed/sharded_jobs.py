@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import modtrain as mx
-from tests.networks import mlp, vectors
+from tests.networks import mlp, sgd, vectors
 from tests.runs import Killed, dies_at
 
 ADAMW = {"optimizer": partial(torch.optim.AdamW, lr=0.02, eps=1e-3)}
@@ -80,7 +80,44 @@ def first_epochs(folder, store):
     loaded = mx.mod.Module(sharded(network(), store))
     loaded.load_params(folder / "ours/best.safetensors", averaged=True)
     found["best"] = {key: array.asnumpy() for key, array in loaded.get_params()[0].items()}
+    found["idle"], found["out_grads"] = idle(folder, store), out_grads(store)
     return found | {"refused": list(refusals(store))}
+
+
+class Normalised(nn.Sequential):
+    """Zeros would give it NaN."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(*mlp(nn.SyncBatchNorm(8), nn.Linear(8, 8), nn.BatchNorm1d(8)))
+
+    def forward(self, x):
+        return super().forward(x / x.norm(dim=1, keepdim=True))
+
+
+def idle(folder, store):
+    """Worker 1 has no batch at all. Returns the weights, and each worker's own statistics."""
+    module, own = mx.mod.Module(model := sharded(Normalised(), store), loss="cross_entropy"), {}
+    module.fit(
+        vectors() * (store.rank == 0),
+        optimizer=sgd,
+        num_epoch=1,
+        batch_end_callback=lambda _: own.update({n: b.clone() for n, b in model.named_buffers()}),
+        epoch_end_callback=mx.callback.module_checkpoint(module, folder / "idle", 1, True),
+    )
+    return {name: param.full_tensor().detach() for name, param in model.named_parameters()}, own
+
+
+def out_grads(store):
+    """The step of the last bias, from ones for each of a worker's three rows."""
+    module = mx.mod.Module(model := sharded(network(), store), label_names=None)
+    module.bind([("data", (3, 6))])
+    module.init_optimizer("dist_sync", optimizer_params={"learning_rate": 1})
+    before = model[-1].bias.full_tensor()
+    module.forward(mx.io.DataBatch([torch.ones(3, 6)]))
+    module.backward([torch.ones(3, 4)])
+    module.update()
+    return (before - model[-1].bias.full_tensor()).tolist()
 
 
 def refusals(store):

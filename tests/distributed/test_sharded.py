@@ -11,7 +11,7 @@ import modtrain as mx
 from modtrain.errors import FormatError, ModtrainWarning
 from tests.distributed import sharded_jobs as jobs
 from tests.distributed.launching import torchrun
-from tests.networks import vectors
+from tests.networks import classify, own_loop, vectors
 
 pytestmark = [
     pytest.mark.model_zoo,  # For the environment with the current PyTorch.
@@ -51,9 +51,12 @@ def test_it_trains_saves_and_resumes_on_two_workers_on_three_and_in_one_process(
         assert worker["scores"] == [
             ("loss", pytest.approx(F.cross_entropy(scores, labels).item(), rel=1e-4))
         ]
+        assert worker["out_grads"] == pytest.approx([6] * 4)
+        assert_filler_counts_for_nothing(rank, *worker["idle"])
         causes = ["not sharded", "context='auto'", "dist_sync", "LAMB", "before fully_shard"]
         assert all(cause in said for cause, said in zip(causes, worker["refused"], strict=True))
 
+    assert (tmp_path / "idle-0001.states").exists()
     assert_stored_as_shards(tmp_path / "ours", workers[0]["best"])
     for name in jobs.SETTINGS:
         saving = mx.callback.Checkpoint(
@@ -66,6 +69,13 @@ def test_it_trains_saves_and_resumes_on_two_workers_on_three_and_in_one_process(
         for run, (values, history) in worker.items():
             assert_trained(run.split("-")[0], values, history)
     assert_damage_is_found(tmp_path / "ours")
+
+
+def assert_filler_counts_for_nothing(rank, weights, statistics):
+    own_loop(model := jobs.Normalised(), vectors(), classify)
+    if rank == 1:
+        model[4].reset_running_stats()
+    torch.testing.assert_close(weights | statistics, dict(model.state_dict()), rtol=0, atol=1e-5)
 
 
 def assert_stored_as_shards(folder, best):

@@ -63,6 +63,7 @@ PLANNED = {
         "engine.torch.executor:TorchExecutor._set_up",
         "parallel.loss_placement:LossPlacer.review",
         "parallel.communicator:_nccl_works",
+        "parallel.filler:Filler.share",
     ],
 }
 

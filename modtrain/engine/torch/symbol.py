@@ -1,6 +1,6 @@
 """A symbol, lowered to PyTorch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -26,8 +26,10 @@ class TorchEngine(SymbolEngine):
         self.tuning = Tuning(compile, precision, self.compile_function)
         self.scales_loss = precision == "float16"
         self.programs = {mode: lower(self.symbol, training=mode) for mode in (False, True)}
-        ops = [node.op for node in self.programs[True].nodes]
-        self._batch_norms = [op for op in ops if isinstance(op, BatchNorm) and op.running]
+        nodes = self.programs[True].nodes
+        self._batch_norms = [
+            (n, n.op) for n in nodes if isinstance(n.op, BatchNorm) and n.op.running
+        ]
 
     def bind(
         self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
@@ -36,7 +38,16 @@ class TorchEngine(SymbolEngine):
 
     @property
     def syncs_batch_norm(self) -> bool:
-        return any(self.syncs_every_batch_norm or op.is_synchronised for op in self._batch_norms)
+        return any(self.syncs_every_batch_norm or op.is_synchronised for _, op in self._batch_norms)
+
+    @property
+    def synchronised_states(self) -> Collection[str]:
+        return {
+            node.named_inputs()[key].name
+            for node, op in self._batch_norms
+            if self.syncs_every_batch_norm or op.is_synchronised
+            for key in op.running
+        }
 
     def join_buckets(self, first: Any, bucket: str) -> None:
         super().join_buckets(first, bucket)

@@ -104,7 +104,9 @@ def _can_shorten(sampler: Any) -> bool:
     drawn, trial = random.get_state(), copy.copy(sampler)
     try:
         with suppress(Exception), shortened([trial]):
-            if sum(1 for _ in trial) == trial.num_samples:
+            # One that has been resumed gives only the rest of its epoch.
+            before, now = (sum(1 for _ in each) for each in (copy.copy(sampler), trial))
+            if now == max(before - (sampler.num_samples - trial.num_samples), 0):
                 return True
     finally:
         random.set_state(drawn)

@@ -1,5 +1,7 @@
 """A `DistributedSampler`, wherever it lies in a source."""
 
+from itertools import islice
+
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
@@ -65,3 +67,18 @@ def test_one_that_counts_in_its_own_way_is_named():
         assert flat(
             one_epoch(DataLoader(range(3), 2, sampler=Pads(range(3), 2, 1)), reset=True)
         ) == [1, 0]
+
+
+@pytest.mark.parametrize("read", [2, 5])
+def test_a_sampler_with_a_state_of_its_own_resumes_without_its_repeats(read):
+    library = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def loader():
+        sampler = library.sampler.StatefulDistributedSampler(range(21), 2, 1)
+        return library.StatefulDataLoader(range(21), 2, sampler=sampler)
+
+    unbroken, broken = EpochIterator(loader()), EpochIterator(loader())
+    first = list(islice(broken, read))
+    resumed = EpochIterator(loader(), 0, broken.state_dict())
+    assert flat([*first, *resumed, *resumed]) == (expected := flat([*unbroken, *unbroken]))
+    assert len(expected) == 20

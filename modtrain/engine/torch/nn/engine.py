@@ -115,6 +115,11 @@ class TorchNetworkEngine(NetworkEngine):
     def syncs_batch_norm(self) -> bool:
         return bool(self._synchronised_layers())
 
+    @property
+    def synchronised_states(self) -> Collection[str]:
+        layers, states = set(self._synchronised_layers()), self.live_model.state.aux
+        return {name for name, refs in states.items() if refs[0].owner in layers}
+
     def in_threads(self) -> AbstractContextManager[None]:
         return in_threads(self.live_model.state)
 

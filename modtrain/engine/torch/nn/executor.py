@@ -10,9 +10,7 @@ from torch import Tensor
 
 from ...._sync_batch_norm import sharing
 from ...._torch_private import has_gradient_hooks, has_plain_tables
-from ....batch.tree import ArrayTree
 from ....symbol.lowering import Program
-from ....symbol.outline import Shape
 from ...network import NetworkEngine
 from ...network_executor import NetworkExecutor
 from ...outputs import named_outputs, with_arrays
@@ -46,14 +44,6 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
         self._captured_at: dict[bool, tuple[Any, ...]] = {}
         self._arrays: Tensors = ()
         super().__init__(engine, engine.tuning, replica, plan, grad_req, usual)
-
-    def load_filler(self) -> None:
-        def zeros(shape: Shape, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(shape, dtype=self._dtype_for(dtype), device=self.replica.device)
-
-        for name in self.plan.trees:
-            if name not in self.inputs:
-                self.inputs[name] = ArrayTree(self.engine.tree_type(name).example(zeros), 2)
 
     @property
     def work(self) -> int:
