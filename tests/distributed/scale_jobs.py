@@ -5,7 +5,7 @@ import pickle
 import signal
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ import modtrain as mx
 from tests import resnets
 from tests.models import cpus, samples, weights
 from tests.networks import mlp, sgd, vectors
-from tests.runs import long_run, shuffled
+from tests.runs import Killed, long_run, shuffled
 from tests.simulated_gpus.machine import machine
 
 # The devices of `resnets.STEPS` that each worker has. The second runs out of batches.
@@ -188,6 +188,27 @@ def signalled(folder, store):
     signal.signal(signal.SIGTERM, lambda *_: heard.append(steps[-1]))
     saving = mx.callback.Checkpoint(folder / "signalled", keep=None)
     long_run(saving, send, source=lambda: shuffled(seed=store.rank), kvstore=store, num_epoch=1)
+
+    def ends_with_the_signal():
+        yield from vectors(2, seed=store.rank)
+        if store.rank == 1:
+            raise OSError("the signal has also ended the loader's processes")
+        yield from vectors(2, seed=5)
+
+    def leave(*_):
+        raise Killed
+
+    signal.signal(signal.SIGTERM, leave)
+    with suppress(Killed):
+        mx.mod.Module(mlp(), loss="cross_entropy").fit(
+            ends_with_the_signal(),
+            kvstore=store,
+            num_epoch=1,
+            callbacks=[mx.callback.Checkpoint(folder / "starved")],
+            batch_end_callback=lambda p: (
+                (p.nbatch, store.rank) == (1, 1) and os.kill(os.getpid(), signal.SIGTERM)
+            ),
+        )
     return {"heard": heard}
 
 

@@ -60,6 +60,7 @@ def test_overlap_loaders_and_signals(tmp_path):
         assert worker["heard"] == [2, 5]
     saved = sorted(path.name for path in (tmp_path / "signalled").iterdir())
     assert saved == [f"step-0000000{step}.safetensors" for step in (2, 5, 6)]
+    assert [path.name for path in (tmp_path / "starved").iterdir()] == ["step-00000003.safetensors"]
 
 
 def assert_overlapped(log, accumulate):
