@@ -3,6 +3,9 @@
 A case is a function that makes the object, and one that uses it and returns plain values.
 """
 
+import random
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -104,9 +107,10 @@ add(
 )
 
 
-def two_epochs(batches):
+def two_epochs(batches, python_seed=0):
     """The rest of the begun epoch, and a whole one."""
     np.random.seed(0)
+    random.seed(python_seed)
     read = []
     for _ in range(2):
         while True:
@@ -128,10 +132,12 @@ for name, make in {
     "NDArrayIter roll_over": lambda: arrays(last_batch_handle="roll_over"),
     "DatasetIter": lambda: mx.io.DatasetIter(list(zip(*table(), strict=True)), BATCH, True),
     "ExternalSourceIter": lambda: mx.io.ExternalSourceIter(sample_at, BATCH),
-    "BucketSentenceIter": sentences,
 }.items():
     add(name, make, two_epochs)
     add(f"{name} begun", after(lambda batches: batches.next(), make), two_epochs)
+# It shuffles with Python's generator too. With these seeds the release gives the stored orders.
+add("BucketSentenceIter", sentences, partial(two_epochs, python_seed=1))
+add("BucketSentenceIter begun", after(lambda batches: batches.next(), sentences), two_epochs)
 add("ResizeIter", lambda: mx.io.ResizeIter(arrays(), 3), two_epochs)
 add("PrefetchingIter", lambda: mx.io.PrefetchingIter(mx.io.NDArrayIter(*table(), 8)), two_epochs)
 
