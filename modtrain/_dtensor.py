@@ -31,17 +31,13 @@ def sharded_like(shard: Tensor, like: Any) -> Any:
 
 def empty_like(like: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """One that is sharded along those axes of `like` that it has too."""
-    library = sys.modules[_MODULE]
-    placements = [
-        each if _has_axis(shape, like.shape, each) else library.Replicate()
-        for each in like.placements
-    ]
-    return library.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)
+    empty, placements = sys.modules[_MODULE].empty, _placements(shape, like)
+    return empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)
 
 
 def distributed_like(whole: Tensor, like: Any) -> Any:
     """A `DTensor` with these values, which every worker has. Nothing is sent."""
-    placements = empty_like(like, tuple(whole.shape), torch.bool).placements
+    placements = _placements(tuple(whole.shape), like)
     distribute = sys.modules[_MODULE].distribute_tensor
     return distribute(whole, like.device_mesh, placements, src_data_rank=None)
 
@@ -52,6 +48,11 @@ def copies(tensor: Any) -> int:
     for axis, placement in enumerate(tensor.placements):
         count *= tensor.device_mesh.size(axis) if placement.is_replicate() else 1
     return count
+
+
+def _placements(shape: tuple[int, ...], like: Any) -> list[Any]:
+    whole = sys.modules[_MODULE].Replicate()
+    return [each if _has_axis(shape, like.shape, each) else whole for each in like.placements]
 
 
 def _has_axis(shape: tuple[int, ...], of: tuple[int, ...], placement: Any) -> bool:

@@ -14,7 +14,7 @@ from .._distributed import SINGLE_PROCESS, ProcessGroup
 from .._files import StrPath, atomic_write
 from ..errors import FormatError, UnsupportedError
 from . import shards
-from .tree import Frozen, raw_bytes, thaw
+from .tree import Frozen, bytes_as_tensor, raw_bytes, thaw
 
 VERSION = 3
 
@@ -56,14 +56,14 @@ def write(path: StrPath, kind: str, frozen: Frozen) -> None:
 
 def with_shards(frozen: Frozen, index: shards.Index) -> Frozen:
     """`frozen`, which knows where the rest of its tensors are."""
-    text = torch.frombuffer(bytearray(json.dumps(index).encode()), dtype=torch.uint8)
+    text = bytes_as_tensor(json.dumps(index).encode())
     return frozen._replace(tensors=frozen.tensors | {_INDEX: text})
 
 
 def shards_of(path: StrPath) -> shards.Index | None:
     with _opened(os.fspath(path)) as file:
         has_some = _INDEX in file.keys()  # noqa: SIM118
-        return json.loads(bytes(raw_bytes(file.get_tensor(_INDEX)))) if has_some else None
+        return _index(file.get_tensor(_INDEX)) if has_some else None
 
 
 def read(
@@ -91,7 +91,8 @@ def read(
     frozen = Frozen(metadata.get("state", ""), tensors)
     if frozen.checksum() != metadata.get("crc32"):
         raise FormatError(f"'{name}' is damaged: its content does not match its checksum")
-    if index := shards_of(name) if _INDEX in tensors else None:
+    if _INDEX in tensors:
+        index = _index(tensors[_INDEX])
         shards.check_sizes(parent := Path(name).resolve().parent, index)
         if allocate is not shards.nowhere:
             shards.check_contents(parent, index, workers)
@@ -109,6 +110,10 @@ def is_archive(path: StrPath) -> bool:
     """Whether the file starts as safetensors does: the header's length, then its JSON."""
     with open(path, "rb") as file:
         return file.read(10)[5:] == b'\0\0\0{"'
+
+
+def _index(text: torch.Tensor) -> shards.Index:
+    return json.loads(bytes(raw_bytes(text)))
 
 
 @cache

@@ -55,7 +55,7 @@ def freeze(tree: Any, sharded: dict[str, torch.Tensor] | None = None) -> Frozen:
             return [encode(item, f"{path}/{key}" if path else str(key)) for key, item in pairs]
 
         if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufU":
-            raw = keep(_as_bytes(value.tobytes()), path)
+            raw = keep(bytes_as_tensor(value.tobytes()), path)
             kind = "$numpy" if isinstance(value, np.ndarray) else "$scalar"
             return {kind: [raw, value.dtype.str, value.shape]}
         if isinstance(value, float) and not math.isfinite(value):
@@ -63,7 +63,7 @@ def freeze(tree: Any, sharded: dict[str, torch.Tensor] | None = None) -> Frozen:
         if value is None or isinstance(value, (bool, int, float, str)):
             return value
         if isinstance(value, bytes):
-            return {"$bytes": keep(_as_bytes(value), path)}
+            return {"$bytes": keep(bytes_as_tensor(value), path)}
         if isinstance(value, torch.Tensor):
             return {"$tensor": keep(value, path)}
         if isinstance(value, NDArray) or is_mxnet(value, "ndarray.NDArray"):
@@ -119,5 +119,5 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
-def _as_bytes(content: bytes) -> torch.Tensor:
+def bytes_as_tensor(content: bytes) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(content, np.uint8).copy())

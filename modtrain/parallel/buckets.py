@@ -49,8 +49,9 @@ class GradientBuckets:
 
     def has_left(self, name: str) -> bool:
         """Whether its bucket is on its way, and so must not be written to."""
-        sent = self._buckets[: len(self._waits)]
-        return name in self._ready and any(name in bucket.names for bucket in sent)
+        if name not in self._ready:
+            return False
+        return any(name in bucket.names for bucket in self._buckets[: len(self._waits)])
 
     def finish(self) -> list[Wait]:
         """Send the rest, and be ready for another step."""

@@ -38,10 +38,8 @@ class Communicator:
         for other in others:
             total.add_(other.to(first.device))
 
-    def broadcast(self, buffers: Sequence[Tensor], *, from_rank_zero: bool = False) -> None:
-        """Copy the first buffer over the others: this process's, or that of rank 0."""
-        if from_rank_zero:
-            self.process_group.broadcast(buffers[0])
+    def broadcast(self, buffers: Sequence[Tensor]) -> None:
+        """Copy the first buffer over this process's others."""
         if len(buffers) > 1 and self._uses_nccl(buffers):
             _cuda.nccl_broadcast(buffers)
         else:

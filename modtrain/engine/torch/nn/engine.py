@@ -221,7 +221,7 @@ class TorchNetworkEngine(NetworkEngine):
 
         def run() -> DryPass:
             drawn = random.get_state()
-            with ConstantDraws(self._model_device) if is_trial else nullcontext():
+            with ConstantDraws(self.live_model.current_device) if is_trial else nullcontext():
                 returned, term = self.objective(self.model, inputs, form, loss)
             vector = self._some_gradients(term.value) if term and gradient else None
             returned, term = map_arrays(lambda a: torch.as_tensor(a).detach(), (returned, term))
@@ -300,7 +300,7 @@ class TorchNetworkEngine(NetworkEngine):
         """Until it is bound, first where the model came from: a bad index would cost a GPU."""
         live = self.live_model
         if not self.replicas and live.has_come_to_a_gpu:
-            with suppress(Exception), _cuda.current(self._model_device), live.at_home():
+            with suppress(Exception), _cuda.current(live.current_device), live.at_home():
                 return self._probe_here(run, training, inputs)
         return self._probe_here(run, training, inputs)
 
@@ -326,7 +326,7 @@ class TorchNetworkEngine(NetworkEngine):
         live = self.live_model
         with (
             self.stepping(),
-            _cuda.current(self._model_device),
+            _cuda.current(live.current_device),
             torch.inference_mode(False),
             undone(live.state),
             without_pytorchs_collectives(live.state.modules),
@@ -337,7 +337,9 @@ class TorchNetworkEngine(NetworkEngine):
     def _filled(self, inputs: Specs, fill: int) -> dict[str, Any]:
         def array(shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Tensor:
             strides = strides or torch.empty(shape, device="meta").stride()
-            empty = torch.empty_strided(shape, strides, dtype=dtype, device=self._model_device)
+            empty = torch.empty_strided(
+                shape, strides, dtype=dtype, device=self.live_model.current_device
+            )
             return empty.fill_(0 if dtype is torch.bool else fill)  # Or a mask would hide all.
 
         return {
@@ -346,11 +348,6 @@ class TorchNetworkEngine(NetworkEngine):
             else array(*spec, self.strides(spec.shape))
             for name, spec in inputs
         }
-
-    @property
-    def _model_device(self) -> torch.device:
-        own = next((param.device for param in self.model.parameters()), torch.device("cpu"))
-        return self.live_model.device or own
 
 
 def _signature(model: nn.Module) -> Signature:

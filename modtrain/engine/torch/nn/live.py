@@ -162,8 +162,13 @@ class LiveModel:
 
     def _move(self) -> None:
         widens = self._would_widen() if self._widens is None else self._widens
-        self.placement.move_to(self.device or self._where(), widen=widens)
+        self.placement.move_to(self.current_device, widen=widens)
         self._is_back = False
+
+    @property
+    def current_device(self) -> torch.device:
+        """The one that it is bound to, or else the one that it lies on."""
+        return self.device or self._where()
 
     def _where(self) -> torch.device:
         return next((param.device for param in self.model.parameters()), torch.device("cpu"))

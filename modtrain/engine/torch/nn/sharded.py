@@ -58,7 +58,7 @@ class ShardedEngine(TorchNetworkEngine):
 
     def as_mxnet_has(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Whole, so all workers call it."""
-        device, copied = self._model_device, dict[str, Tensor]()
+        device, copied = self.live_model.current_device, dict[str, Tensor]()
         for name, value in values.items():
             stored: Any = self.as_stored(name, value.to(device))
             whole = stored.full_tensor() if is_sharded(stored) else stored
