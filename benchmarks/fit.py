@@ -1,7 +1,10 @@
 """Time `fit` beside its peers, and say which targets it meets.
 
     python benchmarks/fit.py              # beside MXNet's fit and a PyTorch loop, on the CPU
-    python benchmarks/fit.py --gpu        # beside compiled PyTorch, Flax and Lightning, on gpu(0)
+    python benchmarks/fit.py --gpu        # beside compiled PyTorch and Lightning, on gpu(0)
+    python benchmarks/fit.py --published --torch-compile   # torchvision's, timm's and GPT-2
+    python benchmarks/fit.py --predict --precision bfloat16
+    python benchmarks/fit.py --mxnet-engine   # beside MXNet's own fit, on two CPU devices
     python benchmarks/fit.py --torch --flax   # their own models in fit, beside their own loops
     python benchmarks/fit.py --callbacks  # what the bar, the guard and the loggers cost
     python benchmarks/fit.py --short      # whole short runs, with compile="auto" and without
@@ -13,6 +16,7 @@ Each contender has a process of its own, and the same model, first weights, samp
 They start one after the other, and have to reach the same loss and accuracy in their warm-up. Then
 they take turns at short rounds. A ratio is the median over the rounds of that round's ratio.
 
+the peak   what a large matrix product reaches here; a sample counts as three forward passes
 start-up   from the start of the process to the end of its first step, imports included
 warm-up    from then to the first round: the same steps for all, and any compiling among them
 peak MB    resident memory, samples included; on a GPU, what the allocator holds in the rounds
@@ -32,7 +36,7 @@ from fit_benchmark.heats import Heat, Peer
 from fit_benchmark.race import race
 from fit_benchmark.remote import Remote
 from fit_benchmark.results import Results
-from fit_benchmark.workloads import ON_CPU, ON_GPU, Job
+from fit_benchmark.workloads import ON_CPU, ON_GPU, PUBLISHED, Job, Workload
 
 ROUNDS, SHORT_ROUNDS, PROFILED_ROUNDS = 12, 3, 3
 
@@ -64,12 +68,16 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     def flag(name: str, help: str) -> None:
         option(name, action="store_true", help=help)
 
-    option("--workloads", nargs="+", choices=ON_CPU)
+    option("--workloads", nargs="+", choices=ON_CPU | ON_GPU)
+    option("--precision", choices=["float32", "bfloat16"], help="in the place of the workload's")
     option("--races", nargs="+", choices=heats.SUBJECTS, default=heats.SUBJECTS)
     option("--rounds", type=int, help=f"at least 2; {ROUNDS}, or {SHORT_ROUNDS} with --short")
     flag("--gpu", "the GPU's workloads and peers, on gpu(0)")
     flag("--torch", "race a torch.nn.Module in fit against its hand-written loop")
     flag("--flax", "likewise a Flax model, with a named optimizer and with Optax's")
+    flag("--published", "the workloads from torchvision, timm and transformers")
+    flag("--predict", "race predict against a loop under inference_mode")
+    flag("--mxnet-engine", "race engine='mxnet' against MXNet's fit")
     flag("--callbacks", "race fit with and without them")
     flag("--torch-compile", "also race the PyTorch loop under torch.compile")
     flag("--cpu-time", "for a machine that is not quiet; it leaves out a compiler's processes")
@@ -86,8 +94,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     args.uses_gpu = args.gpu and not args.on_cpu
     if args.uses_gpu and not args.load and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU. --gpu --on-cpu --tiny tries its contenders without one")
-    if (args.short or args.profile) and (args.torch or args.flax or args.callbacks or args.chart):
-        parser.error("--short and --profile are for fit on a symbol, and have no chart")
+    if (args.short or args.profile) and (args.flax or args.callbacks or args.chart):
+        parser.error("--short and --profile are for the torch engine, and have no chart")
+    if absent := set(args.workloads or ()) - set(ON_GPU if args.gpu else ON_CPU):
+        parser.error(f"{min(absent)} is no workload of the {'GPU' if args.gpu else 'CPU'}'s")
     if args.save and (args.short or args.profile or args.load):
         parser.error("--save is for races, not for --short, --profile or --load")
     if args.chart and args.chart.suffix not in (".svg", ".png"):
@@ -105,11 +115,13 @@ def run_races(args: argparse.Namespace, results: Results) -> None:
     print(table.heading(), flush=True)
     skipped = {}
     for job in jobs(args):
-        for heat in chosen_heats(args, job.workload.network):
+        for heat in chosen_heats(args, job.workload):
             for contender in (heat.ours, *(peer.contender for peer in heat.peers)):
                 if missing := contender.missing():
                     skipped[contender.name] = missing[0]
             peers = [peer for peer in heat.peers if peer.contender.name not in skipped]
+            if args.gpu and (args.tiny or not args.uses_gpu):  # It needs a real one.
+                peers = [peer for peer in peers if peer.contender is not heats.CAPTURED]
             if args.tiny or args.gpu != args.uses_gpu:
                 peers = [Peer(peer.contender) for peer in peers]
             if peers and heat.ours.name not in skipped:
@@ -123,13 +135,15 @@ def run_races(args: argparse.Namespace, results: Results) -> None:
         print(f"\nSkipped '{name}': {package} is not installed.")
 
 
-def chosen_heats(args: argparse.Namespace, network: str) -> list[Heat]:
+def chosen_heats(args: argparse.Namespace, workload: Workload) -> list[Heat]:
     asked_for = [
-        *(heats.of_torch_models(network, args.torch_compile) if args.torch else ()),
-        *(heats.of_flax_models(network) if args.flax else ()),
+        *(heats.of_torch_models(workload, args.torch_compile) if args.torch else ()),
+        *(heats.of_flax_models() if args.flax else ()),
+        *(heats.of_predictions() if args.predict else ()),
+        *(heats.of_the_mxnet_engine() if args.mxnet_engine else ()),
         *(heats.of_callbacks() if args.callbacks else ()),
     ]
-    usual = heats.on_gpu(network) if args.gpu else heats.on_cpu(network, args.torch_compile)
+    usual = heats.on_gpu(workload) if args.gpu else heats.on_cpu(workload, args.torch_compile)
     return [heat for heat in asked_for or usual if heat.subject in args.races]
 
 
@@ -143,13 +157,18 @@ def time_short_runs(args: argparse.Namespace) -> None:
 def profile(args: argparse.Namespace) -> None:
     for job in jobs(args):
         workload = job.workload
-        with Remote(heats.SYMBOL, job, cpu_time=False) as remote:
-            remote.call("begin", workload.checked_step + workload.settling_steps)
+        ours = heats.NETWORK if args.torch or workload.package else heats.SYMBOL
+        with Remote(ours, job, cpu_time=False) as remote:
+            remote.call("begin", workload.checked_step)
             print(remote.call("profile", PROFILED_ROUNDS * workload.round_steps), end="\n\n")
 
 
 def jobs(args: argparse.Namespace) -> Iterator[Job]:
-    if args.torch or args.flax:
+    if args.predict:
+        usual = ["tv-resnet50"]
+    elif args.published:
+        usual = ["tv-resnet50", "vit-b"] if args.gpu else list(PUBLISHED)
+    elif args.flax:
         usual = ["mlp", "lenet"]
     elif args.callbacks:
         usual = ["lenet"]
@@ -157,6 +176,7 @@ def jobs(args: argparse.Namespace) -> Iterator[Job]:
         usual = ["mlp", "resnet20", "resnet50"] if args.gpu else ["mlp", "lenet", "resnet20"]
     for name in args.workloads or usual:
         workload = (ON_GPU if args.gpu else ON_CPU)[name]
+        workload = replace(workload, precision=args.precision or workload.precision)
         with referee.prepared(workload.tiny() if args.tiny else workload, args.uses_gpu) as job:
             yield job
 

@@ -57,6 +57,8 @@ PARTS = {
     # Each contender on these may compile for minutes.
     "resnet20": Part(_benchmark("resnet20", "--races", "peers")),
     "resnet20-lists": Part(_benchmark("resnet20", "--races", "lists")),
+    "tv-resnet50": Part(_benchmark("tv-resnet50")),
+    "vit-b": Part(_benchmark("vit-b")),
     "resnet50": Part(_benchmark("resnet50", "--races", "peers")),
     "resnet50-records": Part(_benchmark("resnet50", "--races", "records")),
     "resnet50-lists": Part(_benchmark("resnet50", "--races", "lists")),

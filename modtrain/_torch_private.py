@@ -4,6 +4,9 @@ Each name is looked up when it is needed, and may be missing. What an eager step
 back on the public API. What only a graph needs raises, and the step is not captured.
 """
 
+import re
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -13,9 +16,23 @@ from torch import Tensor, nn
 
 Tensors = Sequence[Tensor]
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+# By default, Dynamo saves a few guards on what scripts seldom change.
+_ALL_GUARDS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "use_recursive_dict_tags_for_guards": False,
+}
+# It would put PyTorch's functions in the place of NumPy's, and raise another class for `assert`.
+_PYTHON_AS_IT_IS = {
+    "trace_numpy": False,
+    "rewrite_assert_with_torch_assert": False,
+    "suppress_errors": False,
+}
 
 
 # Kernels
@@ -23,20 +40,18 @@ _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 def foreach(method: str, tensors: Tensors, *operands: Sequence[Any]) -> None:
     """Call an in-place `method` of each tensor with its own operands, in few kernels."""
-    if kernel := getattr(torch, f"_foreach_{method}", None):
-        kernel(tensors, *operands)
-    else:
-        for tensor, *own in zip(tensors, *operands, strict=True):
-            getattr(tensor, method)(*own)
+    foreach_kernel(method)(tensors, *operands)
 
 
-def scale_all(tensors: Tensors, factor: Tensor) -> None:
-    """Multiply each by one number, which lies on their device."""
-    if kernel := getattr(torch, "_foreach_mul_", None):
-        kernel(list(tensors), factor)
-    else:
-        for tensor in tensors:
-            tensor.mul_(factor)
+def foreach_kernel(method: str) -> Callable[..., Any]:
+    """Calls a `method` of each tensor in a list. An operand is a list too, or serves them all."""
+
+    def one_by_one(tensors: Tensors, *operands: Any, **numbers: Any) -> list[Tensor]:
+        lists = [each if isinstance(each, Sequence) else [each] * len(tensors) for each in operands]
+        calls = zip(tensors, *lists, strict=True)
+        return [getattr(tensor, method)(*own, **numbers) for tensor, *own in calls]
+
+    return getattr(torch, f"_foreach_{method}", one_by_one)
 
 
 def norms(tensors: Tensors, order: float, dtype: Any = None) -> Tensors:
@@ -185,14 +200,117 @@ def uncompiled(module: nn.Module) -> nn.Module:
 # For graphs and the compiler
 
 
-def submodule_table(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+class Untraceable(Exception):
+    """Dynamo cannot make one graph of some code. It says what, as the object of a sentence."""
 
 
-def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:
-    """The live tables of all hooks that would run for these modules."""
-    on_all = [getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]
-    return on_all + [getattr(module, kind) for module in modules for kind in _HOOKS]
+class _SaidOnce(list[Any]):
+    """Hugging Face's methods of a logger, which have spoken in the eager steps if they had to.
+
+    It is a list, as Dynamo writes its settings as JSON.
+    """
+
+    def __contains__(self, method: Any) -> bool:
+        return getattr(method, "__name__", None) in ("warning_once", "info_once")
+
+
+def all_guards() -> AbstractContextManager[Any]:
+    """Within `with`, what Dynamo traces gets a guard on all that it reads, hooks included."""
+    return _dynamo_settings(_ALL_GUARDS | _PYTHON_AS_IT_IS)
+
+
+@contextmanager
+def strict_tracing() -> Iterator[None]:
+    """`all_guards`, where code that Dynamo would not run as Python does raises `Untraceable`."""
+    from torch._dynamo.exc import BackendCompilerFailed
+    from torch._dynamo.utils import warn_once_cache
+
+    ignoring = dict.fromkeys(("ignore_logging_functions", "ignore_logger_methods"), _SaidOnce())
+    warn_once_cache.clear()
+    try:
+        with all_guards(), _dynamo_settings(ignoring), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # It would run a cached function afresh, and so draw again what the model drew once.
+            warnings.filterwarnings("error", "Dynamo detected a call to a `functools.lru_cache`")
+            yield
+    except BackendCompilerFailed as error:
+        raise error.inner_exception from None
+    except Exception as error:
+        what = str(error).strip().partition("\n")[0] or type(error).__name__
+        stack = getattr(error, "real_stack", None) or ()
+        place = next(
+            (f for f in reversed(stack) if not f.filename.startswith(torch.__path__[0])), None
+        )
+        where = f"{place.name}, line {place.lineno} of {place.filename}" if place else "the model"
+        raise Untraceable(f"{where}: {what}") from None
+
+
+def python_side_effects() -> str | None:
+    """Within a backend of `torch.compile`: what the traced code changes, other than tensors."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    if output.random_calls:
+        return "the state of Python's generator"
+    if output.side_effects.tensor_hooks:
+        return "a tensor's hooks"
+    for variable in output.side_effects._get_modified_vars():
+        is_new = not type(variable.mutation_type).__name__.endswith("Existing")
+        # A `with` puts the stack of modes back as it was.
+        if is_new or type(variable).__name__ == "TorchFunctionModeStackVariable":
+            continue
+        if not (assigned := output.side_effects.store_attr_mutations.get(variable)):
+            return f"a {variable.python_type_name()}"
+        for name, value in assigned.items():
+            # Hugging Face sets a flag for the length of a pass.
+            now = getattr(variable, "value", None), name, NotImplemented
+            if not value.is_python_constant() or value.as_python_constant() is not getattr(*now):
+                return f"'{name}'"
+    return None
+
+
+class Guards:
+    """Made within a backend, and read once Dynamo has built the guards of that trace."""
+
+    def __init__(self) -> None:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        self._guards = list(InstructionTranslator.current_tx().output.guards)
+
+    def numbers(self) -> list[str]:
+        """Those that they compare with, but for ids and versions, which differ by process."""
+        number = re.compile(r"[LG]\[.* == (-?[\d.e+-]+|True|False)$")
+        lines = (line for guard in self._guards for line in guard.code_list or ())
+        return sorted(found[1] for line in lines if (found := number.match(line)))
+
+    def classes(self) -> set[Any]:
+        """Those of the objects that they look at."""
+        return {g.guarded_class_weakref() for g in self._guards if g.guarded_class_weakref} - {None}
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    """The live tables of the hooks that run for every layer."""
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def guarded_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs what Dynamo has made of `function` if its guards hold, and else `function` itself."""
+    return torch._dynamo.run(function)
+
+
+def holders(tensors: Iterable[Any]) -> list[int]:
+    """For each, how many references there are to it in Python and in C++, and to its memory."""
+    users = torch._C._storage_Use_Count
+    return [
+        sys.getrefcount(t) + t._use_count() + users(t.untyped_storage()._cdata) for t in tensors
+    ]
+
+
+def _dynamo_settings(settings: dict[str, Any]) -> AbstractContextManager[Any]:
+    from torch._dynamo import config
+
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
 def observing_ops(
@@ -228,11 +346,14 @@ def schema(op: Any) -> Any:
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """The tensors that an ATen call says it writes to."""
-    if (own := getattr(op, "_schema", None)) is None or not own.is_mutable:
+    """The tensors that an ATen call writes to."""
+    own = getattr(op, "_schema", None)
+    if own is None or not (own.is_mutable or own.name.endswith("batch_norm")):
         return []
     given = dict(zip((formal.name for formal in own.arguments), args, strict=False)) | kwargs
     names = [each.name for each in own.arguments if each.alias_info and each.alias_info.is_write]
+    if given.get("training"):  # BatchNorm's schema does not tell of its statistics.
+        names += ["running_mean", "running_var"]
     values = [given[name] for name in names if given.get(name) is not None]
     tensors = [t for value in values for t in (value if isinstance(value, list) else [value])]
     return [tensor for tensor in tensors if tensor.layout is torch.strided]
@@ -250,3 +371,10 @@ def inductor() -> Callable[..., Any] | None:
     except ImportError:
         return None
     return compile
+
+
+def inductor_settings(settings: dict[str, Any]) -> AbstractContextManager[Any]:
+    """For what is compiled within `with`."""
+    from torch._inductor import config
+
+    return config.patch(settings)

@@ -62,6 +62,12 @@ def _seeded():
     mx.random.seed(0)
 
 
+@pytest.fixture
+def traced_early(monkeypatch):
+    """A PyTorch model gets its CPU graph as soon as a symbol does, so that short runs test it."""
+    monkeypatch.setattr("modtrain.engine.torch.runners.policy._TRACES_ON_A_CPU_AT", 0)
+
+
 @pytest.fixture(scope="session")
 def mxnet():
     """Real MXNet. Asking for it marks the test."""

@@ -34,6 +34,7 @@ ON_GPUS_TOO = [
     "engine/torch/nn/test_models.py",
     "engine/torch/nn/test_live_model.py",
     "engine/torch/nn/test_calling.py",
+    "engine/torch/nn/test_guards.py",
     "engine/jax/test_training.py",
     "engine/jax/test_losses.py",
     "engine/jax/test_optax.py",

@@ -55,7 +55,7 @@ def assert_same_model(found, expected, tolerance=1e-5):
     ):
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(
-            ours.double(), theirs.double(), rtol=0, atol=tolerance, err_msg=name
+            ours.cpu().double(), theirs.cpu().double(), rtol=0, atol=tolerance, err_msg=name
         )
 
 

@@ -7,9 +7,11 @@ from types import ModuleType
 
 import pytest
 import torch
+import torch._dynamo
 import torch._inductor
 import torch.utils._python_dispatch
 from torch import nn
+from torch._dynamo.side_effects import SideEffects
 
 import modtrain as mx
 from modtrain import _torch_private
@@ -17,6 +19,8 @@ from modtrain.engine.torch.tuning import can_serve_any_gpu
 from modtrain.errors import ModtrainWarning
 from tests.models import assert_same_weights, batch, convnet, ready, samples, train, weights
 from tests.modes import modes
+
+pytestmark = pytest.mark.usefixtures("traced_early")
 
 IMAGE = (3, 8, 8)
 STEPS = [batch(*samples(8, IMAGE, seed)) for seed in range(4)]
@@ -34,9 +38,9 @@ EAGER = [
 GRAPHS = [
     (torch.utils._python_dispatch, "TorchDispatchMode"),
     (torch._ops.OpOverload, "_schema"),
-    (nn.Module, "_modules"),
-    (nn.Module, "_forward_hooks"),
-    (nn.modules.module, "_global_forward_hooks"),
+    (torch._C, "_storage_Use_Count"),
+    (torch._dynamo, "run"),
+    (SideEffects, "_get_modified_vars"),
 ]
 
 

@@ -1,8 +1,10 @@
 """Who races whom, and what `fit` has to reach."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
+
+from .workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,8 @@ class Contender:
     options: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()
     reads_records: bool = False
+    has_all_cores: bool = True
+    """Whether it is told to use them, or else left to its own choice."""
 
     def missing(self) -> list[str]:
         return [package for package in self.needs if find_spec(package) is None]
@@ -35,6 +39,7 @@ class Heat:
     peers: list[Peer]
     subject: str = "peers"
     """One of `SUBJECTS`."""
+    predicts: bool = False
 
 
 SUBJECTS = ("peers", "lists", "records")
@@ -51,45 +56,67 @@ SLICED = Contender("fit, one sliced batch", "modtrain_fit.TwoDeviceFit", {"as_li
 RECORDS = Contender("fit, JPEG records", "modtrain_fit.RecordFit", reads_records=True)
 WATCHED = Contender("fit, with callbacks", "modtrain_fit.WatchedFit", needs=("tensorboard",))
 MXNET = Contender("MXNet's fit", "module_fit.MXNetFit", needs=("mxnet",))
+MXNET_AS_IT_COMES = replace(MXNET, name="MXNet's fit, its own threads", has_all_cores=False)
+MXNET_ENGINE = replace(
+    SYMBOL, name="fit, mxnet engine", options={"engine": "mxnet", "cpus": 2}, needs=("mxnet",)
+)
 PYTORCH = Contender("PyTorch loop", "torch_loop.TorchLoop")
-COMPILED = Contender("PyTorch loop, compiled", "torch_loop.TorchLoop", {"compile": True})
+COMPILED = Contender("PyTorch loop, compiled", "torch_loop.TorchLoop", {"compile": "default"})
+GRAPHED = Contender(
+    "PyTorch loop, reduce-overhead", "torch_loop.TorchLoop", {"compile": "reduce-overhead"}
+)
+CAPTURED = Contender("PyTorch loop, compiled, in one graph", "torch_loop.CapturedLoop")
+PREDICT = Contender("predict, nn.Module", "modtrain_fit.NetworkPredict")
+INFERENCE = Contender("PyTorch loop, inference_mode", "torch_loop.InferenceLoop")
 FLAX = Contender("Flax loop", "flax_loop.FlaxLoop", needs=_JAX)
 LIGHTNING = Contender("Lightning", "lightning_fit.LightningFit", needs=("lightning",))
 
 _LISTS = Heat(LISTS, [Peer(SLICED, 1.0)], "lists")
 
 
-def on_cpu(network: str, with_compiled: bool) -> list[Heat]:
-    has_targets = network != "resnet50"
-    peers = [
-        Peer(MXNET, 1.5 if has_targets else None),
-        Peer(PYTORCH, 1.25 if has_targets else None),
-    ]
-    return [Heat(SYMBOL, [*peers, Peer(COMPILED)] if with_compiled else peers), _LISTS]
+def on_cpu(workload: Workload, with_compiled: bool) -> list[Heat]:
+    """A target against the fastest of several peers is one against each of them."""
+    if workload.package:
+        return of_torch_models(workload, with_compiled)
+    peers = [MXNET, MXNET_AS_IT_COMES, PYTORCH, *[COMPILED] * with_compiled]
+    return [Heat(SYMBOL, [Peer(peer, _target(workload)) for peer in peers]), _LISTS]
 
 
-def on_gpu(network: str) -> list[Heat]:
-    """A target against the faster of PyTorch and Flax is one against each of them."""
-    if network == "resnet50":
-        peers = [Peer(COMPILED, 1.15, memory_target=1.1), Peer(FLAX, 1.15)]
+def on_gpu(workload: Workload) -> list[Heat]:
+    if workload.package:
+        return [Heat(NETWORK, [Peer(CAPTURED, 1.15, memory_target=1.1)])]
+    if workload.network == "resnet50":
+        peers = [Peer(CAPTURED, 1.15, memory_target=1.1), Peer(FLAX)]
         return [Heat(SYMBOL, peers), Heat(RECORDS, [Peer(SYMBOL, 0.9)], "records"), _LISTS]
-    if network == "lenet":
-        return [Heat(SYMBOL, [Peer(COMPILED), Peer(FLAX), Peer(LIGHTNING)]), _LISTS]
-    return [Heat(SYMBOL, [Peer(COMPILED, 1.0), Peer(FLAX, 1.0), Peer(LIGHTNING, 3.0)]), _LISTS]
+    peers = [Peer(CAPTURED, 1.0), Peer(GRAPHED, 1.0), Peer(LIGHTNING, 3.0), Peer(NETWORK)]
+    return [Heat(SYMBOL, peers), _LISTS]
 
 
-def of_torch_models(network: str, with_compiled: bool) -> list[Heat]:
-    peers = [Peer(PYTORCH, _of_own_loop(network))]
-    return [Heat(NETWORK, [*peers, Peer(COMPILED)] if with_compiled else peers)]
+def of_torch_models(workload: Workload, with_compiled: bool) -> list[Heat]:
+    peers = [PYTORCH, *[COMPILED] * with_compiled]
+    return [Heat(NETWORK, [Peer(peer, _target(workload)) for peer in peers])]
 
 
-def of_flax_models(network: str) -> list[Heat]:
-    return [Heat(ours, [Peer(FLAX, _of_own_loop(network))]) for ours in (LINEN, OPTAX)]
+def of_flax_models() -> list[Heat]:
+    return [Heat(ours, [Peer(FLAX, 0.95)]) for ours in (LINEN, OPTAX)]
+
+
+def of_predictions() -> list[Heat]:
+    return [Heat(PREDICT, [Peer(INFERENCE, 1.3)], predicts=True)]
+
+
+def of_the_mxnet_engine() -> list[Heat]:
+    peers = [replace(peer, options={"cpus": 2}) for peer in (MXNET, MXNET_AS_IT_COMES)]
+    # That setting is MXNet's, whoever calls it.
+    return [
+        Heat(replace(MXNET_ENGINE, has_all_cores=peer.has_all_cores), [Peer(peer, 0.95)])
+        for peer in peers
+    ]
 
 
 def of_callbacks() -> list[Heat]:
     return [Heat(SYMBOL, [Peer(WATCHED)])]
 
 
-def _of_own_loop(network: str) -> float | None:
-    return 0.95 if network == "lenet" else None
+def _target(workload: Workload) -> float:
+    return 1.3 if workload.package or workload.network == "resnet50" else 1.5

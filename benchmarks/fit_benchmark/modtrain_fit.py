@@ -5,6 +5,8 @@ import os
 import threading
 from typing import Any
 
+import torch
+
 import modtrain as mx
 
 from . import torch_networks
@@ -28,12 +30,21 @@ class NetworkFit(SymbolFit):
         return torch_networks.weights_of(self._network)
 
     def _create(self, **options: Any) -> Any:
-        network = getattr(torch_networks, self.workload.network)()
+        network = torch_networks.build(self.workload)
         self._network = torch_networks.with_weights(network, self.job.first_weights())
+        # As the hand-written loop does. Or each round would move the model there and back.
+        self._network.to("cuda" if self.job.gpu else "cpu", memory_format=torch.channels_last)
         return mx.mod.Module(self._network, loss="cross_entropy", **options)
 
     def _initialise(self) -> None:
         """The model has its weights."""
+
+
+class NetworkPredict(NetworkFit):
+    """It predicts, and gives the norm of its outputs in the place of an accuracy."""
+
+    def train(self, steps: int) -> float:
+        return float(self.module.predict(self._source(steps)).norm().asscalar())
 
 
 class TwoDeviceFit(SymbolFit):

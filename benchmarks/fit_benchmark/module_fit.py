@@ -14,13 +14,16 @@ from .workloads import MOMENTUM, RATE, Job, Weights
 class ModuleFit(Trainer):
     """Each stretch is one call of `fit`, on an `NDArrayIter`."""
 
-    def __init__(self, mx: Any, job: Job, rate: float = RATE, **module_options: Any) -> None:
+    def __init__(
+        self, mx: Any, job: Job, rate: float = RATE, cpus: int = 1, **module_options: Any
+    ) -> None:
         super().__init__(job, rate)
         self.mx, self.context = mx, mx.gpu() if job.gpu else mx.cpu()
         self.fit_options: dict[str, Any] = {}
-        self._metric = mx.metric.Accuracy()
+        self._metric = mx.metric.Accuracy(axis=2 if job.workload.vocabulary else 1)
         self._iterator = self._open()
-        self.module = self._create(**{"context": self.context, **module_options})
+        contexts = self.context if cpus == 1 else [mx.cpu(index) for index in range(cpus)]
+        self.module = self._create(**{"context": contexts, **module_options})
         self.module.bind(self._iterator.provide_data, self._iterator.provide_label)
         self._initialise()
         self.module.init_optimizer(**self._optimizer())
@@ -36,7 +39,8 @@ class ModuleFit(Trainer):
         return dict(zip(self.job.first_weights(), values, strict=True))
 
     def _open(self) -> Any:
-        data, labels = (self.mx.nd.array(array, ctx=self.context) for array in self._samples())
+        dtype = "int64" if self.workload.vocabulary else "float32"
+        data, labels = (self.mx.nd.array(each, self.context, dtype) for each in self._samples())
         return self.mx.io.NDArrayIter(data, labels, self.workload.batch_size)
 
     def _samples(self) -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +64,7 @@ class ModuleFit(Trainer):
 
 
 class MXNetFit(ModuleFit):
-    def __init__(self, job: Job, rate: float = RATE) -> None:
+    def __init__(self, job: Job, rate: float = RATE, cpus: int = 1) -> None:
         # Each call of its `fit` remarks that the module is already set up.
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
@@ -68,4 +72,4 @@ class MXNetFit(ModuleFit):
         vars(np).setdefault("bool", bool)
         import mxnet
 
-        super().__init__(mxnet, job, rate)
+        super().__init__(mxnet, job, rate, cpus)

@@ -40,7 +40,7 @@ class Timers:
 
 def profile(trainer: ModuleFit, steps: int) -> str:
     """Two Markdown tables. Each has a run of its own, so as not to time the other's timers."""
-    name, plain = trainer.workload.name, Timers(trainer.job.gpu)
+    name, plain = trainer.workload.title, Timers(trainer.job.gpu)
     plain.around("step", trainer.train)(steps)
     lines = [f"{name}: {1000 * plain.seconds['step'] / steps:.3f} ms a step, without timers.", ""]
 

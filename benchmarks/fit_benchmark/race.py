@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from typing import TypeVar
 
-from . import referee
+from . import peak, referee
 from .heats import Contender, Heat
 from .remote import Remote
 from .results import Entry, Race
@@ -20,7 +20,9 @@ def race(heat: Heat, job: Job, rounds: int, cpu_time: bool) -> Race:
     with ExitStack() as stack:
         runners = [_warmed_up(contender, job, cpu_time, stack) for contender in contenders]
         entries = [entry for _, entry in runners]
-        if not reads_records:
+        if heat.predicts:
+            referee.check_predictions(job, entries[0], entries[1:])
+        elif not reads_records:
             referee.check(job, entries[0], entries[1:])
         for turn in range(rounds):
             for remote, entry in rotated(runners, turn):
@@ -31,7 +33,9 @@ def race(heat: Heat, job: Job, rounds: int, cpu_time: bool) -> Race:
             entry.megabytes = remote.call("peak_megabytes")
     for entry, peer in zip(entries[1:], heat.peers, strict=True):
         entry.speed_target, entry.memory_target = peer.speed_target, peer.memory_target
-    return Race(workload.name, entries[0], entries[1:])
+    flops = peak.forward_flops(job) * (1 if heat.predicts else 3)
+    peak_rate = peak.flops_a_second(workload.precision, job.gpu) / flops
+    return Race(workload.title, entries[0], entries[1:], peak_rate)
 
 
 def rotated(items: list[Item], turn: int) -> list[Item]:
@@ -50,8 +54,6 @@ def _warmed_up(
     entry = Entry(contender.name, start_up)
     entry.warm_up, entry.accuracy = remote.call("train", workload.checked_step - 1)
     weights = remote.call("weights")
-    if workload.settling_steps:
-        entry.warm_up += remote.call("train", workload.settling_steps).seconds
     remote.call("forget_trials")
     if not contender.reads_records:
         entry.loss = referee.loss(job, weights)

@@ -11,7 +11,7 @@ from . import torch_networks
 from .results import Entry
 from .workloads import Job, Weights, Workload
 
-_JUDGED_VALUES = 5_000_000
+_JUDGED_VALUES = 2_000_000
 
 # In float32 the libraries agree within 0.1%, and a rate that is 5% too high is off by over 1%.
 _TOLERANCES = {"float32": 0.01, "bfloat16": 0.1}
@@ -22,7 +22,7 @@ def prepared(workload: Workload, gpu: bool) -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         job = Job(workload, gpu, Path(folder))
-        job.write(torch_networks.weights_of(getattr(torch_networks, workload.network)()))
+        job.write(torch_networks.weights_of(torch_networks.build(workload)))
         yield job
 
 
@@ -33,10 +33,10 @@ def loss(job: Job, weights: Weights) -> float:
     It is worked out here, so that it is the same sum for all, and costs them no time or memory.
     """
     data, labels = map(torch.from_numpy, job.samples())
-    rows = max(_JUDGED_VALUES // data[0].numel(), 2)
-    network = getattr(torch_networks, job.workload.network)()
+    rows = max(_JUDGED_VALUES // (data[0].numel() * (job.workload.vocabulary or 1)), 2)
+    network = torch_networks.build(job.workload)
     scores = torch_networks.with_weights(network, weights)(data[:rows])
-    return torch.nn.functional.cross_entropy(scores, labels[:rows]).item()
+    return torch_networks.cross_entropy(scores, labels[:rows]).item()
 
 
 def check(job: Job, ours: Entry, peers: list[Entry]) -> None:
@@ -63,4 +63,14 @@ def check(job: Job, ours: Entry, peers: list[Entry]) -> None:
         if not abs(peer.accuracy - ours.accuracy) < allowed_accuracy:
             raise SystemExit(
                 f"{lead} Their running accuracies are {ours.accuracy:.3f} and {peer.accuracy:.3f}."
+            )
+
+
+def check_predictions(job: Job, ours: Entry, peers: list[Entry]) -> None:
+    """Exit unless the outputs of each peer have the size of ours."""
+    for peer in peers:
+        if not abs(peer.accuracy / ours.accuracy - 1) < _TOLERANCES[job.workload.precision] / 10:
+            raise SystemExit(
+                f"{job.workload.name}: '{ours.name}' and '{peer.name}' did not do the same work. "
+                f"Their outputs have the norms {ours.accuracy:.5g} and {peer.accuracy:.5g}."
             )

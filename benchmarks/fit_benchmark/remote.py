@@ -24,12 +24,15 @@ class Remote:
         self._pipe, theirs = multiprocessing.Pipe()
         defaults = {
             # Left to itself, MXNet takes half of the cores for hyperthreads, and leaves them idle.
+            # For a small model that is the faster setting, so it races with both.
             "OMP_NUM_THREADS": str(torch.get_num_threads()),
             "MXNET_SUBGRAPH_VERBOSE": "0",
             # JAX would take three quarters of the GPU, which the others have to fit in too.
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             **({} if job.gpu else {"JAX_PLATFORMS": "cpu"}),
         }
+        if not contender.has_all_cores:
+            del defaults["OMP_NUM_THREADS"]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _SERVE, str(theirs.fileno())],

@@ -45,6 +45,8 @@ class Race:
     workload: str
     ours: Entry
     peers: list[Entry]
+    peak_rate: float | None = None
+    """The samples a second that the machine's measured peak of arithmetic would allow."""
 
 
 @dataclass
@@ -60,7 +62,10 @@ class Results:
         """The races of all these files, since MXNet and JAX do not run in one environment."""
         files = [json.loads(path.read_text()) for path in paths]
         races = [
-            Race(race["workload"], Entry(**race["ours"]), [Entry(**each) for each in race["peers"]])
+            Race(
+                **race
+                | {"ours": Entry(**race["ours"]), "peers": [Entry(**p) for p in race["peers"]]}
+            )
             for file in files
             for race in file["races"]
         ]

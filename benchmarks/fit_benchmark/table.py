@@ -11,6 +11,7 @@ _COLUMNS = {
     "ours over it (quartiles)": "--:",
     "target": "--:",
     "met": "---",
+    "of the peak": "--:",
     "start-up, s": "--:",
     "warm-up, s": "--:",
     "peak MB": "--:",
@@ -39,23 +40,24 @@ def verdict(values: Quartiles, target: float, is_limit: bool = False) -> str:
 
 def rows(race: Race) -> Iterator[str]:
     ours = race.ours
-    yield row([race.workload, f"**{ours.name}**", _speed(ours), "", "", "", *_costs(ours)])
+    yield row([race.workload, f"**{ours.name}**", _speed(ours), "", "", "", *_costs(ours, race)])
     for peer in race.peers:
         lead, target = ratio(ours.rates, peer.rates), peer.speed_target
         judged = [f"{target:.2f}", verdict(lead, target)] if target else ["", ""]
-        yield row(["", peer.name, _speed(peer), spread(lead, ".2f"), *judged, *_costs(peer)])
+        yield row(["", peer.name, _speed(peer), spread(lead, ".2f"), *judged, *_costs(peer, race)])
         if (limit := peer.memory_target) and ours.megabytes and peer.megabytes:
             share = ours.megabytes / peer.megabytes
             judged = [f"at most {limit:.2f}", "yes" if share <= limit else "no"]
-            yield row(["", "its peak memory", "", f"{share:.2f}", *judged, "", "", "", ""])
+            yield row(["", "its peak memory", "", f"{share:.2f}", *judged, *[""] * 5])
 
 
 def _speed(entry: Entry) -> str:
     return spread(quartiles(entry.rates), ",.0f")
 
 
-def _costs(entry: Entry) -> list[str]:
+def _costs(entry: Entry, race: Race) -> list[str]:
     return [
+        f"{quartiles(entry.rates).median / race.peak_rate:.0%}" if race.peak_rate else "",
         f"{entry.start_up:.1f}",
         f"{entry.warm_up:.1f}",
         "" if entry.megabytes is None else f"{entry.megabytes:,.0f}",

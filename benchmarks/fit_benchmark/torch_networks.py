@@ -5,9 +5,19 @@ from collections import Counter
 import torch
 from torch import nn
 
-from .workloads import RESNET20_STAGES, RESNET50_STAGES, Weights
+from . import published
+from .workloads import RESNET20_STAGES, RESNET50_STAGES, Weights, Workload
 
 _KINDS = {nn.Conv2d: "Conv", nn.BatchNorm2d: "BatchNorm", nn.Linear: "Dense"}
+
+
+def build(workload: Workload) -> nn.Module:
+    return published.build(workload) if workload.package else globals()[workload.network]()
+
+
+def cross_entropy(scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """With the classes on the last axis."""
+    return nn.functional.cross_entropy(scores.flatten(0, -2).float(), labels.flatten())
 
 
 def mlp() -> nn.Module:
@@ -71,13 +81,13 @@ def _conv_bn_relu(inputs: int, filters: int, size: int, stride: int = 1) -> list
 
 def weights_of(network: nn.Module) -> Weights:
     """Layers are named as Flax names its own."""
-    weights, seen = {}, Counter[str]()
+    names, seen = {}, Counter[str]()
     for layer in network.modules():
-        if kind := _KINDS.get(type(layer)):
-            for name, value in layer.named_parameters():
-                weights[f"{kind}_{seen[kind]}.{name}"] = value.numpy(force=True).copy()
-            seen[kind] += 1
-    return weights
+        kind = _KINDS.get(type(layer), type(layer).__name__)
+        for name, value in layer.named_parameters(recurse=False):
+            names[value] = f"{kind}_{seen[kind]}.{name}"
+        seen[kind] += 1
+    return {names[value]: value.numpy(force=True).copy() for value in network.parameters()}
 
 
 @torch.no_grad()

@@ -22,22 +22,31 @@ Weights = dict[str, np.ndarray]
 class Workload:
     name: str
     network: str
-    """Its name in `symbols`, `torch_networks` and `flax_networks`."""
+    """Its name in `symbols`, `torch_networks` and `flax_networks`, or else in its `package`."""
     shape: tuple[int, ...]
     batch_size: int
     batches: int
     """How many different ones there are. Each stretch of steps goes round them from the first."""
     round_steps: int
-    checked_step: int = 20
+    checked_step: int = 24
     """After which the losses are compared."""
     short_runs: tuple[int, ...] = _SHORT_RUNS
-    settling_steps: int = 0
-    """More warm-up, where `compile="auto"` makes its last choice after the checked step."""
     precision: str = "float32"
+    package: str | None = None
+    vocabulary: int = 0
+    """Set if the samples are rows of tokens."""
+
+    @property
+    def title(self) -> str:
+        return self.name if self.precision == "float32" else f"{self.name}, {self.precision}"
 
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
         """A noisy pattern for each of ten classes, so that there is something to learn."""
         rng, rows = np.random.default_rng(0), self.batch_size * self.batches
+        if self.vocabulary:
+            # Each token follows from the one before it, and the first hundred are the most common.
+            tokens = np.minimum(rng.geometric(0.01, (rows, *self.shape)), self.vocabulary - 2)
+            return tokens, tokens + 1
         labels = rng.integers(10, size=rows)
         patterns = rng.standard_normal((10, *self.shape), dtype=np.float32)
         if len(self.shape) == 3:
@@ -57,7 +66,6 @@ class Workload:
             round_steps=2,
             checked_step=4,
             short_runs=(2, 4),
-            settling_steps=0,
         )
 
 
@@ -83,8 +91,7 @@ class Job:
         return data, labels
 
 
-# Each checked step lies past the one at which `compile="auto"` turns to its own CPU kernels,
-# which for the half batches of two contexts comes twice as late.
+# Rounds start after the checked step, by which `compile="auto"` has made its last choice.
 ON_CPU = {
     "mlp": Workload(
         "MLP",
@@ -93,12 +100,9 @@ ON_CPU = {
         64,
         batches=200,
         round_steps=200,
-        checked_step=4400,
         short_runs=_LONGER,
     ),
-    "lenet": Workload(
-        "LeNet", "lenet", (1, 28, 28), 64, batches=40, round_steps=40, checked_step=120
-    ),
+    "lenet": Workload("LeNet", "lenet", (1, 28, 28), 64, batches=40, round_steps=40),
     "resnet20": Workload(
         "ResNet-20", "resnet20", (3, 32, 32), 128, batches=3, round_steps=3, short_runs=(5, 20, 60)
     ),
@@ -108,7 +112,29 @@ ON_CPU = {
 }
 
 
-def _in_bfloat16(name: str, **changes: Any) -> Workload:
+def _published(name: str, package: str, network: str, **changes: Any) -> Workload:
+    usual = Workload(name, network, (3, 112, 112), 32, batches=2, round_steps=2, package=package)
+    return replace(usual, **changes)
+
+
+PUBLISHED = {
+    "tv-resnet18": _published("torchvision ResNet-18", "torchvision", "resnet18"),
+    "tv-resnet50": _published("torchvision ResNet-50", "torchvision", "resnet50"),
+    "mobilenetv2": _published("torchvision MobileNetV2", "torchvision", "mobilenet_v2"),
+    "timm-resnet18": _published("timm ResNet-18", "timm", "resnet18"),
+    "vit-tiny": _published("timm ViT-tiny", "timm", "vit_tiny_patch16_224"),
+    "efficientnet": _published("timm EfficientNet-B0", "timm", "efficientnet_b0"),
+    "convnext": _published("timm ConvNeXt-atto", "timm", "convnext_atto"),
+    "gpt2": _published(
+        "transformers GPT-2", "transformers", "gpt2", shape=(128,), batch_size=8, vocabulary=8192
+    ),
+}
+ON_CPU |= PUBLISHED
+
+_FULL_SIZE: dict[str, Any] = {"shape": (3, 224, 224), "batch_size": 256, "round_steps": 20}
+
+
+def _in_bfloat16(name: str, /, **changes: Any) -> Workload:
     return replace(ON_CPU[name], precision="bfloat16", short_runs=_SHORT_RUNS, **changes)
 
 
@@ -116,6 +142,10 @@ def _in_bfloat16(name: str, **changes: Any) -> Workload:
 ON_GPU = {
     "mlp": replace(ON_CPU["mlp"], batches=1000, round_steps=1000),
     "lenet": replace(ON_CPU["lenet"], batches=500, round_steps=500),
-    "resnet20": _in_bfloat16("resnet20", round_steps=200, settling_steps=200),
-    "resnet50": _in_bfloat16("resnet50", batch_size=256, round_steps=50, settling_steps=400),
+    "resnet20": _in_bfloat16("resnet20", batches=200, round_steps=200),
+    "resnet50": _in_bfloat16("resnet50", **_FULL_SIZE),
+    "tv-resnet50": _in_bfloat16("tv-resnet50", **_FULL_SIZE),
+    "vit-b": _in_bfloat16(
+        "vit-tiny", **_FULL_SIZE, name="timm ViT-B", network="vit_base_patch16_224"
+    ),
 }

@@ -350,6 +350,15 @@ class DeviceExecutor(ABC):
         """Whether the last forward pass was a CUDA graph, whose `results` never move."""
         return False
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the last step was a CUDA graph so short that the host's launches count."""
+        return False
+
+    def launch(self, key: Hashable, work: Callable[[], Any]) -> None:
+        """Run `work`, which can be captured: as the `side_graph` for `key`, once there is one."""
+        raise NotImplementedError
+
     def side_graph(self, key: Hashable, make: Callable[[Capture], T]) -> T | None:
         """What `make` gave for `key`, which is kept for as long as the graphs of the last pass.
 

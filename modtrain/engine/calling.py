@@ -31,7 +31,7 @@ class Signature:
 
     def for_inputs(self, inputs: Mapping[str, Any]) -> Arguments:
         """Those whose names it lacks take its other parameters, in order."""
-        if len(inputs) == 1 and not self.names & inputs.keys():
+        if len(inputs) == 1 and not self._has_any(inputs):
             (value,) = inputs.values()
             if isinstance(value, Mapping) and self._has_all(value):
                 return (), value
@@ -56,13 +56,16 @@ class Signature:
             return self.for_inputs(batch)
         takes_one = len(self._places) == 1 and not self._takes_any_place
         if isinstance(batch, Mapping):
-            is_one = len(self._required) == 1 and self.names.isdisjoint(batch)
+            is_one = len(self._required) == 1 and not self._has_any(batch)
             return ((batch,), {}) if is_one else ((), batch)
         if isinstance(batch, (list, tuple)) and not (takes_one and len(batch) > 1):
             return batch, {}
         return (batch,), {}
 
     def _has_all(self, keywords: Mapping[str, Any]) -> bool:
-        if self.names.isdisjoint(keywords) or not keywords.keys() >= set(self._required):
+        if not self._has_any(keywords) or not all(name in keywords for name in self._required):
             return False
-        return self._takes_any_name or self.names >= keywords.keys()
+        return self._takes_any_name or all(name in self.names for name in keywords)
+
+    def _has_any(self, keywords: Mapping[str, Any]) -> bool:
+        return any(name in self.names for name in keywords)

@@ -106,6 +106,12 @@ class NetworkExecutor(DeviceExecutor):
             out if isinstance(out, ArrayTree) else torch.atleast_1d(out).float()
             for out in found.values()
         ]
+        pairs = zip(self.results, found.values(), strict=True)
+        self._converted = [
+            (new, own)
+            for new, own in pairs
+            if isinstance(own, Tensor) and new.dtype is not own.dtype
+        ]
 
     def _refresh_results(self) -> None:
         """The arrays of the last `_take_results` have new values."""

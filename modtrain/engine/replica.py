@@ -21,6 +21,7 @@ from torch import Tensor
 from .._cuda import Throttle
 from ..context import Context
 from ..symbol.outline import Shape
+from .launches import Launches
 
 # In elements: 64 bytes, as vector kernels want their operands aligned.
 _ALIGNMENT = 16
@@ -162,6 +163,7 @@ class Replica(ABC):
         self.context = context
         self.device = device
         self.throttle = Throttle(device) if device.type == "cuda" else None
+        self.launches = Launches()
         self.carried: dict[tuple[str, Shape], Tensor] = {}
         """State inputs, by name and shape."""
         self.loss_scale = torch.ones((), device=device)

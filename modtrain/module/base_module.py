@@ -455,6 +455,10 @@ class BaseModule:
         """`forward_backward` and `update` as one call, where nobody can tell. False if not done."""
         return False
 
+    def _as_one_launch(self) -> AbstractContextManager[None]:
+        """Within `with`, a step's CUDA graphs are launched as one, where nobody can tell."""
+        return nullcontext()
+
     def _in_call(self, training: bool | None = None) -> AbstractContextManager[None]:
         """Within `with`, a user's model lies on the first device, in this mode if one is given."""
         return nullcontext()

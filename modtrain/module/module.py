@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from .. import kvstore as kvstores
@@ -651,6 +651,13 @@ class Module(BaseModule):
             group.backward(sinks=update.sinks)
             self.update()
         return is_early
+
+    def _as_one_launch(self) -> AbstractContextManager[None]:
+        group = self._exec_group
+        if len(group.execs) > 1 or not group.execs[0].is_short:
+            return _AS_IT_IS
+        is_plain = self._param_update.is_optimizer_alone(group) and are_built_in(self.update_metric)
+        return group.replicas[0].launches if is_plain and self._is_unwatched() else _AS_IT_IS
 
     def _is_unwatched(self) -> bool:
         """Whether no code of a script's can look at a step between its passes and its update."""

@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from .._torch_private import fused_optimizer
 from .rules import Rule, Step, built_in, complement
+from .tensor_list import as_list
 
 __all__ = ["FTML", "Adam", "AdamW", "Adamax", "Nadam"]
 
@@ -47,6 +48,7 @@ class Adam(AdamFamilyRule):
     """
 
     _default_lr = 0.001
+    _is_portable = True
 
     def __init__(
         self,
@@ -83,6 +85,7 @@ class AdamW(AdamFamilyRule):
     """
 
     _default_lr = 0.001
+    _is_portable = True
 
     def __init__(
         self,
@@ -230,7 +233,8 @@ def _move(
     # At a beta of 1, the kernel's correction of the bias divides by zero.
     if may_fuse and max(betas) < 1 and (kernel := fused_optimizer("adam")):
         kernel(
-            *([weight], [scratch], [mean], [var], [], _LATE),
+            *map(as_list, (weight, scratch, mean, var)),
+            *([], _LATE * len(as_list(weight))),
             lr=float(rate),
             beta1=float(betas[0]),
             beta2=float(betas[1]),
@@ -239,8 +243,8 @@ def _move(
             amsgrad=False,
             maximize=False,
         )
-        increment_version(weight)  # The kernel does not tell autograd of its write.
+        increment_version(as_list(weight))  # The kernel does not tell autograd of its write.
         return
     mean.lerp_(scratch, 1 - betas[0])
     var.lerp_(scratch.mul_(scratch), 1 - betas[1])
-    weight.addcdiv_(mean, torch.sqrt(var, out=scratch).add_(epsilon), value=-rate)
+    weight.addcdiv_(mean, var.sqrt().add_(epsilon), value=-rate)

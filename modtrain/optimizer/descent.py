@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from .._torch_private import fused_optimizer
 from .rules import MomentumRule, Rule, Step, built_in, complement, descend
+from .tensor_list import as_list
 
 __all__ = ["DCASGD", "NAG", "SGD", "SGLD", "Signum", "Test", "ccSGD"]
 
@@ -28,7 +29,7 @@ class SGD(MomentumRule):
     `lazy_update` concerns sparse gradients only. Other arguments are `Optimizer`'s.
     """
 
-    _master_copy_last = True
+    _master_copy_last = _is_portable = True
 
     def __init__(self, momentum: float = 0.0, lazy_update: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -44,7 +45,7 @@ class SGD(MomentumRule):
         elif may_fuse and (kernel := fused_optimizer("sgd")):
             # It weighs the gradient by `1 - dampening`, and takes `lr * velocity` off the weight.
             kernel(
-                *([weight], [grad], [states[0]]),
+                *map(as_list, (weight, grad, states[0])),
                 weight_decay=float(wd / scale),
                 momentum=float(self.momentum),
                 lr=-1.0,
@@ -53,7 +54,7 @@ class SGD(MomentumRule):
                 maximize=False,
                 is_first_step=False,
             )
-            increment_version(weight)  # The kernel does not tell autograd of its write.
+            increment_version(as_list(weight))  # The kernel does not tell autograd of its write.
         else:
             velocity = _scale_and_add(states[0], self.momentum, grad, -lr * scale)
             if wd:
@@ -72,7 +73,7 @@ class NAG(MomentumRule):
     As in MXNet, the last line sees the new weight. Other arguments are `Optimizer`'s.
     """
 
-    _master_copy_last = True
+    _master_copy_last = _is_portable = True
 
     def __init__(self, momentum: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -206,7 +207,8 @@ class Test(Rule):
 
 def _scale_and_add(total: Tensor, factor: float, other: Tensor, weight: float) -> Tensor:
     """`total = factor * total + weight * other`: on a GPU's flat buffer, in one kernel."""
-    if total.is_cuda and total.ndim == 1 and total.dtype is other.dtype is torch.float32:
+    is_flat = isinstance(total, Tensor) and total.is_cuda and total.ndim == 1
+    if is_flat and total.dtype is other.dtype is torch.float32:
         # The outer product with a single 1 is `other` itself.
         total[:, None].addr_(other, _one(total.device), beta=factor, alpha=weight)
         return total

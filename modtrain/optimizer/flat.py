@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -15,8 +15,8 @@ from .._optional import is_mxnet
 from ..context import Context
 from ..ndarray import NDArray
 from ..ndarray.interop import as_tensor
-from .rules import Rule, Step
-from .separate import MXNetParameters, SeparateUpdater
+from .rules import Rule
+from .separate import Apply, MXNetParameters, ParamGroup, SeparateUpdater, treatment
 
 # A shorter gap between slots is padding; a longer one may hold a parameter that is not trained.
 _ALIGNMENT = 16
@@ -38,18 +38,6 @@ class Slot(NamedTuple):
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
 
-class ParamGroup(NamedTuple):
-    """Adjacent parameters that the optimizer treats alike, as one range of each buffer."""
-
-    indices: list[int]
-    sizes: list[int]
-    lr_mult: float
-    wd_mult: float
-    weight: Tensor
-    grad: Tensor
-    states: list[Tensor]
-
-
 class Piece(NamedTuple):
     """A range of the flat buffers from `start` on, as some device holds it."""
 
@@ -63,16 +51,8 @@ def param_groups(
 ) -> list[ParamGroup]:
     """The fewest groups that cover `slots`, in the order in which MXNet reaches them."""
 
-    def treatment(slot: Slot) -> tuple[float, float, int, Hashable]:
-        return (
-            rule._multiplier(slot.index, "lr_mult"),
-            rule._multiplier(slot.index, "wd_mult") if rule.wd else 0.0,
-            rule._index_update_count.get(slot.index, rule.begin_num_update),
-            rule._kind_of(slot.index),
-        )
-
     groups = []
-    for (lr_mult, wd_mult, *_), alike in groupby(slots, treatment):
+    for (lr_mult, wd_mult, *_), alike in groupby(slots, lambda slot: treatment(rule, slot.index)):
         for members in adjacent(list(alike)):
             edges = [*(slot.offset for slot in members), members[-1].end]
             sizes = [stop - start for start, stop in pairwise(edges)]
@@ -110,9 +90,6 @@ class FlatUpdater(SeparateUpdater):
         self._flat_states: list[Tensor] = []
         self._weights: Tensor | None = None
         self._grads: Tensor | None = None
-        self._groups: list[ParamGroup] = []
-        self._groups_hold_for: tuple[Any, ...] | None = None
-        self._counts: dict[int, int] = {}
         self._arrays: list[tuple[int, NDArray, NDArray]] = []
         self._mxnet_views: MXNetParameters | None = None
 
@@ -135,7 +112,8 @@ class FlatUpdater(SeparateUpdater):
     ) -> list[Callable[[], None]]:
         """`step`, as a call for each of `pieces`, which cover the slots. They may run at once."""
         self._prepare(weights, grads, context)
-        steps = [(g.weight.storage_offset(), len(g.weight), step) for g, step in self._next_steps()]
+        updates = self._next_updates(self._groups)
+        steps = [(weight.storage_offset(), len(weight), step) for weight, _, _, step in updates]
 
         def step_piece(piece: Piece, states: list[Tensor]) -> None:
             for start, length, step in steps:
@@ -145,11 +123,13 @@ class FlatUpdater(SeparateUpdater):
 
         return [partial(step_piece, piece, self._states_of(piece)) for piece in pieces]
 
-    def step(self, weights: Tensor, grads: Tensor, context: Context) -> None:
+    def step(
+        self, weights: Tensor, grads: Tensor, context: Context, apply: Apply | None = None
+    ) -> None:
         """Update the flat float32 `weights`, which lie on `context`, from the flat `grads`."""
         self._take_back_states()
         if self._prepare(weights, grads, context):
-            self._step_groups()
+            self._step_groups(self._groups, apply)
         elif is_mxnet(self.optimizer, "optimizer.Optimizer"):
             if self._mxnet_views is None:
                 self._mxnet_views = MXNetParameters(self._views(weights, grads))
@@ -171,7 +151,7 @@ class FlatUpdater(SeparateUpdater):
         if self._prepare(weights, grads, context):
             buffers = [weights, *self._flat_states]
             before = [buffer.clone() for buffer in buffers]
-            self._step_groups()
+            self._step_groups(self._groups)
             for old, new in zip(before, buffers, strict=True):
                 torch.where(skip, old, new, out=new)
         elif skip.item():
@@ -182,18 +162,21 @@ class FlatUpdater(SeparateUpdater):
 
     def load_states(self, states: Mapping[int, Any]) -> None:
         super().load_states(states)
-        self._flat_states, self._groups_hold_for = [], None
+        self._flat_states = []
 
     def adopt_state(self, other: Any) -> None:
         super().adopt_state(other)
-        self._flat_states, self._groups_hold_for = [], None
+        self._flat_states = []
 
     def _prepare(self, weights: Tensor, grads: Tensor, context: Context) -> bool:
         """Get ready for a step, and tell whether it can be made by parameter groups."""
         if weights is not self._weights or grads is not self._grads:
             self._bind(weights, grads)
         if self._has_plain_rule():
-            self._plan_groups(weights, grads, context)
+            if self._needs_new_groups():
+                self._flatten_states(weights, context)
+                flat = weights, grads, self._flat_states
+                self._groups = param_groups(self.optimizer, self.slots, *flat)
             return True
         # Replaced methods may create states outside the flat buffers.
         self._flat_states, self._groups_hold_for = [], None
@@ -210,22 +193,6 @@ class FlatUpdater(SeparateUpdater):
         """Each parameter's index, weight and gradient. Optimizers may depend on MXNet's order."""
         return [(slot.index, slot.view(weights), slot.view(grads)) for slot in sorted(self.slots)]
 
-    def _plan_groups(self, weights: Tensor, grads: Tensor, context: Context) -> None:
-        optimizer = self.optimizer
-        counts = optimizer._index_update_count
-        # Scripts change these between steps, also in place, so only comparing them is safe.
-        settings = (
-            optimizer.lr_mult,
-            optimizer.wd_mult,
-            optimizer.idx2name,
-            optimizer.wd == 0,
-            optimizer._num_states,
-        )
-        if settings != self._groups_hold_for or counts != self._counts or optimizer.param_dict:
-            self._flatten_states(weights, context)
-            self._groups = param_groups(optimizer, self.slots, weights, grads, self._flat_states)
-            self._groups_hold_for = tuple(dict(s) if isinstance(s, dict) else s for s in settings)
-
     def _states_of(self, piece: Piece) -> list[Tensor]:
         ours = [flat[piece.start : piece.start + len(piece.weight)] for flat in self._flat_states]
         if not ours or ours[0].device == piece.weight.device:
@@ -239,25 +206,6 @@ class FlatUpdater(SeparateUpdater):
             for flat, state in zip(self._flat_states, states, strict=True):
                 flat[start : start + len(state)].copy_(state)
         self._lent = {}
-
-    def _step_groups(self) -> None:
-        for group, step in self._next_steps():
-            self.optimizer._apply(group.weight, group.grad, group.states, step)
-
-    def _next_steps(self) -> Iterator[tuple[ParamGroup, Step]]:
-        optimizer = self.optimizer
-        counts = optimizer._index_update_count
-        for group in self._groups:
-            indices, sizes, lr_mult, wd_mult, weight, _, _ = group
-            early_rate = optimizer.learning_rate if optimizer._reads_rate_early else None
-            t = counts.get(indices[0], optimizer.begin_num_update) + 1
-            counts.update(dict.fromkeys(indices, t))
-            if t > optimizer.num_update:
-                optimizer.num_update = t
-            rate = optimizer.learning_rate if early_rate is None else early_rate
-            step = Step(rate * lr_mult, optimizer.wd * wd_mult, t, indices[0], sizes, weight.is_cpu)
-            yield group, step
-        self._counts = counts.copy()
 
     def _flatten_states(self, weights: Tensor, context: Context) -> None:
         """Give the rule the flat buffers that it needs, and move any state there is into them."""

@@ -51,6 +51,8 @@ class ForeignOptimizer(Optimizer, ABC):
 class ForeignUpdater:
     """What `FlatUpdater` is to our optimizers."""
 
+    is_portable = False
+
     def __init__(self, optimizer: ForeignOptimizer) -> None:
         self.optimizer = optimizer
         self.states: dict[int, Any] = {}

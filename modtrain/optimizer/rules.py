@@ -35,8 +35,8 @@ class Step(NamedTuple):
     index: Index  # type: ignore[assignment]
     sizes: list[int] | None = None
     may_fuse: bool = False
-    """Whether PyTorch's one-pass kernels may serve, which halve the time. They need contiguous
-    float32 on the CPU: CUDA's round the settings to float32, which MXNet's formulas cannot bear."""
+    """Whether PyTorch's one-pass kernels may serve, which halve the time. They need float32 in one
+    layout, on the CPU: CUDA's round the settings to float32, which MXNet's formulas cannot bear."""
 
 
 class Rule(Optimizer):
@@ -48,6 +48,8 @@ class Rule(Optimizer):
     _runs_alone: ClassVar[bool] = False
     # Whether a part of a parameter can be stepped by itself, as it cannot if its norm counts.
     _is_elementwise: ClassVar[bool] = True
+    # Whether `_apply` also runs on a `TensorList`, and can be recorded: see `recording`.
+    _is_portable: ClassVar[bool] = False
 
     @property
     def _num_states(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._cuda import to_device
-from .._torch_private import foreach, norms, scale_all
+from .._torch_private import foreach, foreach_kernel, norms
 
 # How many steps without overflow double the scale, and the bounds that it stays within.
 _GROWTH_INTERVAL = 2000
@@ -62,7 +62,7 @@ def clip_by_global_norm(
     norm = norm if total is None else total(norm.square()).sqrt()
     factor = (bound / norm).clamp(max=1)
     for own in filter(None, buffers):
-        scale_all(own, factor.to(own[0].device))
+        foreach_kernel("mul_")(list(own), factor.to(own[0].device))
 
 
 class EMA:

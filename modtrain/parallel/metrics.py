@@ -55,6 +55,7 @@ def update_metric(
         )
         if has_own_terms and _replay(metric, split, labels, handed_over):
             return
+        split.first.replica.launches.flush()
         label_shards = _beside_outputs(label_shards, executors, handed_over)
     merged = partial(_gathered, split, rows, label_shards, output_shards)
     logits = split.engine.gives_logits
@@ -137,13 +138,17 @@ def _replay(
     """Update `metric` through graphs, if every device has one for it. Returns whether it did."""
     if any(split.pads) or not all(executor.is_graphed for executor in split.executors.values()):
         return False
+    arrays = [*split.first.results, *(label for shard in labels for label in shard.values())]
+    if any(isinstance(array, ArrayTree) for array in arrays):
+        return False
     leaves = list(leaves_of(metric))
     if not all(is_streaming(leaf) for leaf, _ in leaves):
         return False
     metrics, graphs, pairs = settings(leaves), [], []
     for device, executor in split.executors.items():
         given = labels[device]
-        key = metrics, *((name, label.shape, label.dtype) for name, label in given.items())
+        labelled = ((name, label.shape, label.dtype) for name, label in given.items())
+        key = metrics, *labelled, *(result.data_ptr() for result in executor.results)
         if graphed := executor.side_graph(key, partial(_capture, leaves, split, executor, given)):
             graphs.append(graphed)
             pairs += [(graphed.labels[name], label) for name, label in given.items()]

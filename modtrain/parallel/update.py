@@ -30,6 +30,7 @@ from ..optimizer.separate import SeparateUpdater
 from ..optimizer.transforms import DynamicLossScale, clip_by_global_norm
 from .averaging import ModelAverage
 from .data_parallel import DataParallel
+from .graphed_update import GraphedUpdate
 from .optimizer_config import DEFAULT_OPTIMIZER_PARAMS, OptimizerConfig, is_instance
 from .reducer import GradientReducer
 from .split_update import SplitUpdate
@@ -98,7 +99,7 @@ class ParameterUpdate:
         # FSDP2 has reduced a shard's gradient by the end of the backward pass.
         reducing = model.communicator if self._is_sharded else self.communicator
         self._reducer = GradientReducer(reducing, of_means=model.engine.averages_loss)
-        self._split = SplitUpdate()
+        self._split, self._graphed = SplitUpdate(), GraphedUpdate()
         self._joint: list[_DueStep] | None = None
         self._loss_scale: DynamicLossScale | None = None
         if model.engine.scales_loss:
@@ -197,18 +198,28 @@ class ParameterUpdate:
             if decay:
                 update.average.add(model, decay)
 
+    def _is_graphed(self, model: DataParallel) -> bool:
+        """Where launching its kernels would take a good part of a step, on tensors that stay."""
+        is_alone = len(model.replicas) == 1 and model.execs[0].is_short
+        return is_alone and self.updater.is_portable and not self._needs_total(model)
+
     def _apply(self, model: DataParallel, gradients: Any, skip: Tensor | None) -> None:
         """The optimizer's step, on the first device."""
-        updater, context = self.updater, model.contexts[0]
+        updater, context, first = self.updater, model.contexts[0], model.replicas[0]
+        apply = None
+        if skip is None and self._is_graphed(model):
+            apply = partial(self._graphed.apply, model.execs[0])
+        else:
+            first.launches.flush()
         if isinstance(updater, ForeignUpdater):
             updater.step(gradients, skip)
             return
-        weights: Any = model.replicas[0].params
+        weights: Any = first.params
         if not isinstance(updater, FlatUpdater):
             indexed = [(self._indices[n], weights[n], grad) for n, grad in gradients.items()]
-            updater.step_each(indexed, context, skip)
+            updater.step_each(indexed, context, skip, apply)
         elif skip is None:
-            updater.step(weights.flat, gradients.flat, context)
+            updater.step(weights.flat, gradients.flat, context, apply)
         else:
             updater.step_unless(skip, weights.flat, gradients.flat, context)
 

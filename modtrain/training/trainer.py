@@ -146,10 +146,11 @@ class Trainer:
                 part.model.skip_backward()
             module.update()
         else:
-            if not module._fused_train_step(batch.source):
-                module.forward_backward(batch.source)
-                module.update()
-            update_metric(module, self._metric.local, batch)
+            with module._as_one_launch():
+                if not module._fused_train_step(batch.source):
+                    module.forward_backward(batch.source)
+                    module.update()
+                update_metric(module, self._metric.local, batch)
             module._count_loss_parts(self._loss_parts)
         self._metric.all_gather()
         if monitor is not None:

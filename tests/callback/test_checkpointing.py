@@ -21,7 +21,6 @@ from modtrain.callback import Callback, Checkpoint
 from modtrain.checkpoint.folder import RunFolder
 from modtrain.engine.torch.runners import policy
 from modtrain.errors import ModtrainWarning, ParameterError, ShapeError, UnsupportedError
-from tests import gpus
 from tests.models import assert_same_weights, convnet, mlp, samples, weights
 from tests.runs import Killed, dies_at, long_run, shuffled
 
@@ -196,8 +195,10 @@ def test_a_resumed_run_compiles_at_the_step_where_the_unbroken_one_does(tmp_path
             long_run(*callbacks, Watch(), devices=1, source=lambda: shuffled(rows=43))
         return list(compiled_at)
 
-    monkeypatch.setitem(policy._WORTH_COMPILING, gpus.device().type, (0, 70_000))
-    monkeypatch.setattr(policy, "_SMALL", 0)
+    monkeypatch.setattr(policy, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(policy, "_COMPILES_ON_A_GPU_AT", 9)
+    monkeypatch.setattr(policy, "_COMPILES_ON_A_CPU_AFTER", 70_000)
+    monkeypatch.setattr(policy, "_cpu_schedule", lambda _: (999, 999))
     unbroken = run()
     assert 6 < unbroken[0] < 15
     for step in (5, 17):

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import modtrain as mx
-from modtrain.engine.torch.runners import policy
 from tests.models import batch, mlp, ready, samples, train
 from tests.modes import modes
 
@@ -48,27 +47,21 @@ def test_compile_true_shows_before_the_first_step():
     assert (found.name, found.compiled) == ("compiled", True) and "CPU graphs" in found.reason
 
 
-def test_a_large_step_counts_down_to_the_compiler(monkeypatch):
-    monkeypatch.setattr(policy, "_SMALL", 0)
-    assert "too large to gain" in mode(train(ready(mlp(), (8, 6)), [STEP] * 4)).reason
-    monkeypatch.setitem(policy._WORTH_COMPILING, "cpu", (0, 1e9))
-    assert "is compiled after" in mode(train(ready(mlp(), (8, 6)), [STEP] * 4)).reason
+def test_a_model_waits_longer_for_its_cpu_graph_than_a_symbol():
+    module = train(ready(nn.Linear(6, 4), (8, 6), loss="cross_entropy"), [STEP] * 15)
+    assert mode(module)[:2] == ("eager", "the step is captured after 1 more batch of this shape")
+    assert mode(train(module, [STEP])).name == "cpu_graph"
 
 
-def test_a_model_gets_no_cpu_graph_that_would_add_much_to_its_memory(monkeypatch):
-    def after_four_steps(rows):
-        module = ready(nn.Linear(6, 4), (rows, 6), loss="cross_entropy")
-        return mode(train(module, [batch(*samples(rows))] * 4))
-
-    monkeypatch.setattr(policy, "_EXTRA_MEMORY", (0.05, 0))
-    # The gradients take 112 bytes, and the activations 16 a row.
-    assert after_four_steps(8).name == "eager" and "more memory" in after_four_steps(8).reason
-    assert after_four_steps(400).name == "cpu_graph"
+def test_float16_rules_out_the_cpu_kernels():
+    found = mode(train(ready(mlp(), (8, 6), precision="float16"), [STEP] * 4))
+    assert found.name == "cpu_graph" and "no float16" in found.reason
 
 
-def test_low_precision_rules_out_the_cpu_kernels():
-    found = mode(train(ready(mlp(), (8, 6), precision="bfloat16"), [STEP] * 4))
-    assert found.name == "cpu_graph" and "need float32" in found.reason
+def test_anomaly_detection_gets_autograd():
+    module = train(ready(mlp(), (8, 6)), [STEP] * 4)
+    with torch.autograd.set_detect_anomaly(True):
+        assert mode(train(module, [STEP]))[:2] == ("eager", "PyTorch's anomaly detection is on")
 
 
 def test_the_callers_autocast_is_named_while_it_lasts():
@@ -87,15 +80,6 @@ def test_an_operator_that_runs_python_is_named():
     data = mx.sym.Custom(mx.sym.var("data"), op_type="execution_mode_identity")
     module = ready(mx.sym.SoftmaxOutput(data, name="softmax"), (8, 6))
     assert mode(module)[:2] == ("eager", "an operator runs Python")
-
-
-def test_settings_that_keep_changing_are_named():
-    model = nn.Sequential(nn.Linear(6, 4), nn.Dropout(0.5))
-    module = ready(model, (8, 6), loss="cross_entropy")
-    for rate in (0.4, 0.3, 0.2):
-        model[1].p = rate
-        train(module, [STEP] * 4)
-    assert mode(module)[:2] == ("eager", "the model's settings keep changing")
 
 
 def test_mxnet_has_one_mode(mxnet):

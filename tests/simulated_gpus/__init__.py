@@ -10,7 +10,8 @@ PyTorch's C++ never sees a CUDA device. Its Python is told of one by the files h
     kernels      each ATen call: its device, its stream, and whether it makes the host wait
     graphs       capture and replay
     tensors      `Tensor.device`, `to`, `device=` and the rest of a tensor's face
-    runtime      the functions of `torch.cuda`, with generators, autocast and `torch.compile`
+    runtime      the functions of `torch.cuda`, with generators and autocast
+    compiler     `torch.compile`
     nccl         collectives, within a process and between processes
     libraries    the GPU side of real JAX, real DALI and real MXNet
 

@@ -2,30 +2,25 @@
 
 import gc
 import threading
-from functools import wraps
 from types import SimpleNamespace
 
 import torch
 
-from . import graphs, kernels, libraries, memory, nccl, streams, tensors
+from . import compiler, graphs, kernels, libraries, memory, nccl, streams, tensors
 from .kernels import generators
 from .machine import gpu_index, machine, thread
 
 
 def install():
     machine.is_installed = True
-    for name, member in tensors.MEMBERS.items():
-        setattr(torch.Tensor, name, member)
-    vars(torch.cuda).update(_CUDA)
-    vars(torch.accelerator).update(_ACCELERATOR)
+    faces = {torch.Tensor: tensors.MEMBERS, torch.cuda: _CUDA, torch.accelerator: _ACCELERATOR}
+    compiler.install(faces | _autocast_on_the_cpu())
     torch.backends.cuda.is_built = lambda: True
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # Or an RNN would start CUDA.
     torch._C._from_dlpack = tensors.from_capsule
     torch._C._cuda_clearCublasWorkspaces = kernels.blas_workspaces.clear
     variable = torch.autograd.Variable
     variable._execution_engine = tensors.AutogradEngine(variable._execution_engine)
-    torch.compile = _compile
-    _autocast_on_the_cpu()
     _observe_every_thread()
     nccl.install()
     libraries.install()
@@ -93,25 +88,14 @@ def _seed_all(seed):
         generator.manual_seed(seed)
 
 
-def _compile(function, **options):
-    """Dynamo cannot trace under the simulator. This only counts: PyTorch compiles for each GPU."""
-    compiled_for = set()
-
-    @wraps(function)
-    def compiled(*args, **kwargs):
-        gpu = next(map(memory.gpu_of, kernels.tensors_in(*args)), None)
-        if gpu not in compiled_for:
-            compiled_for.add(gpu)
-            machine.compilations.append(gpu)
-        return function(*args, **kwargs)
-
-    return compiled
-
-
 def _autocast_on_the_cpu():
     start, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
-    torch.autocast.__init__ = lambda self, device_type, *a, **k: start(self, "cpu", *a, **k)
-    torch.is_autocast_enabled = lambda device_type="cpu": is_enabled("cpu")
+    return {
+        torch.autocast: {
+            "__init__": lambda self, device_type, *a, **k: start(self, "cpu", *a, **k)
+        },
+        torch: {"is_autocast_enabled": lambda device_type="cpu": is_enabled("cpu")},
+    }
 
 
 def _observe_every_thread():

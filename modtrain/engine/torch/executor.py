@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -16,17 +17,19 @@ from ...symbol.lowering import Program
 from ..base import Capture, DeviceExecutor, Engine, ExecutionMode, needs_out_grads
 from ..replica import Replica
 from ..shape_plan import ShapePlan
-from .cpu_graph.graph import CpuGraph, trace
+from .cpu_graph.graph import trace
 from .cpu_graph.kernels.build import is_supported
-from .cpu_graph.kernels.fusion import share_of_kernels, with_kernels
+from .cpu_graph.kernels.fusion import with_kernels
 from .cpu_graph.runner import CpuGraphRunner
-from .runners.base import Ineligible, Runner
+from .runners.base import DependsOnValues, Ineligible, Runner
 from .runners.cuda_graph import CudaGraphRunner, graph_bytes
 from .runners.eager import CapturableRunner, EagerRunner
-from .runners.policy import BUCKET_ACTIVATIONS, Policy, Speedups, is_worth_replaying
+from .runners.policy import BUCKET_ACTIVATIONS, Policy, Speedups
 from .tuning import Tuning
 
 T = TypeVar("T")
+
+_SYNCED = "the devices meet at each synchronised BatchNorm"
 
 
 @dataclass
@@ -37,12 +40,16 @@ class Phase:
     runner: Runner
     uncaptured: CapturableRunner
     compiled: Callable[..., Any] | None = None
+    """What `uncaptured` runs, if that is `torch.compile`'s."""
+    is_graph_compiled: bool = False
     obstacles: list[str] = field(default_factory=list)
     """Why `runner` lacks some of the speed-ups that the policy chose."""
 
 
 class TorchExecutor(DeviceExecutor):
     """Whatever is kept for each phase is keyed by whether that is training."""
+
+    runs_users_code: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -62,16 +69,19 @@ class TorchExecutor(DeviceExecutor):
         has_kernels = (
             engine.bucket_budget is None and tuning.dtype is torch.float32 and is_supported()
         )
-        has_kernels &= engine.channels_last or is_worth_replaying(plan.activations)
         self.phases: dict[bool, Phase] = {}
         for training, program in self.programs.items():
             compile = not program.runs_on_host and tuning.compile
-            policy = Policy(compile, self._on_gpu, plan.activations, usual, has_kernels)
+            policy = Policy(
+                compile, self._on_gpu, self.work, usual, has_kernels, self.runs_users_code
+            )
             eager = self._eager(training, program.function)
             self.phases[training] = Phase(policy, eager, eager)
         self._latest: Runner | None = None
         self._was_training: bool | None = None
-        self._in_autocast = self._is_synced = self._has_activations = self._is_chosen = False
+        self._detour = ""
+        """Why the last pass took no graph, whatever its policy had chosen."""
+        self._has_activations = self._is_chosen = False
 
     @abstractmethod
     def _program(self, training: bool) -> Program: ...
@@ -113,8 +123,7 @@ class TorchExecutor(DeviceExecutor):
         with _cuda.running(self.replica.device, autotune=self.autotunes):
             if not self._has_activations:
                 # A backward pass frees the activations as it goes, so a second recomputes them.
-                phase = self.phases[True]
-                self._switch_to(runner := phase.uncaptured if self._is_synced else phase.runner)
+                self._switch_to(runner := self._runner_of(True))
                 self._was_training = True
                 runner.forward()
             assert self._latest is not None
@@ -125,10 +134,11 @@ class TorchExecutor(DeviceExecutor):
     def execution_mode(self) -> ExecutionMode:
         training = self._was_training is None or self._was_training
         phase = self.phases[training]
-        policy, runner = copy(phase.policy), phase.runner
+        policy, runner = copy(phase.policy), self._runner_of(training)
+        is_captured = runner is not phase.uncaptured
         used = Speedups(
-            compiled=phase.compiled is not None and not isinstance(runner, CpuGraphRunner),
-            captured=runner is not phase.uncaptured,
+            compiled=phase.is_graph_compiled if is_captured else phase.compiled is not None,
+            captured=is_captured,
             with_kernels=isinstance(runner, CpuGraphRunner) and runner.has_kernels,
         )
         if self._was_training is None:
@@ -139,11 +149,8 @@ class TorchExecutor(DeviceExecutor):
             reason = "the module has compile=False"
         elif self.programs[training].runs_on_host:
             reason = "an operator runs Python"
-        elif self._in_autocast:
-            used = Speedups(compiled=phase.compiled is not None)
-            reason = "the step runs within the caller's torch.autocast"
-        elif self._is_synced:
-            used, reason = Speedups(), "the devices meet at each synchronised BatchNorm"
+        elif self._detour:
+            reason = self._detour
         else:
             reason = "; ".join(filter(None, [*phase.obstacles, policy.explain(used)]))
         name = "compiled" if used.compiled else "eager"
@@ -154,6 +161,14 @@ class TorchExecutor(DeviceExecutor):
     @property
     def is_graphed(self) -> bool:
         return isinstance(self._latest, CudaGraphRunner)
+
+    @property
+    def is_short(self) -> bool:
+        return isinstance(self._latest, CudaGraphRunner) and self._latest.is_short
+
+    def launch(self, key: Hashable, work: Callable[[], Any]) -> None:
+        assert isinstance(self._latest, CudaGraphRunner)
+        self._latest.launch(key, work)
 
     def side_graph(self, key: Hashable, make: Callable[[Capture], T]) -> T | None:
         assert isinstance(self._latest, CudaGraphRunner)
@@ -179,22 +194,39 @@ class TorchExecutor(DeviceExecutor):
     def _choose_runner(self, training: bool) -> None:
         """Count a step, and make the runner for it the `_latest`."""
         phase = self.phases[training]
-        # A graph has the types that it was captured with, and meets no other device on its way.
-        self._in_autocast = torch.is_autocast_enabled(self._device_type)
-        self._is_synced = sharing.get() is not None
-        is_plain = self._in_autocast or self._is_synced
-        if not is_plain and (speedups := phase.policy.count_step()):
-            self._switch_to(None)
-            # Or what is made here could not be written to outside the caller's mode.
-            with torch.inference_mode(False):
-                self._set_up(speedups, training)
-        if self._is_synced and phase.compiled is not None:
+        policy, self._detour = phase.policy, self._find_detour(training)
+        if not self._detour:
+            is_new = policy.count_step() is not None
+            has_graph = phase.runner is not phase.uncaptured
+            if (has_graph and not self._load_graph(training)) or is_new:
+                self._switch_to(None)
+                # Or what is made here could not be written to outside the caller's mode.
+                with torch.inference_mode(False):
+                    self._set_up(policy.chosen, training)
+        elif self._detour is _SYNCED and phase.compiled is not None:
             phase.compiled = None
-            phase.uncaptured = self._eager(training, self.programs[training].function)
-        runner = phase.uncaptured if is_plain else phase.runner
-        if runner is not self._latest:
+            phase.runner = phase.uncaptured = self._eager(
+                training, self.programs[training].function
+            )
+        if (runner := self._runner_of(training)) is not self._latest:
             self._switch_to(runner)
             self._was_training = training
+
+    def _find_detour(self, training: bool) -> str:
+        """A graph has the types that it was captured with, and meets no other device on its way."""
+        if sharing.get() is not None:
+            return _SYNCED
+        if torch.is_autocast_enabled(self._device_type):
+            return "the step runs within the caller's torch.autocast"
+        return "PyTorch's anomaly detection is on" * torch.is_anomaly_enabled()
+
+    def _runner_of(self, training: bool) -> Runner:
+        phase = self.phases[training]
+        return phase.uncaptured if self._detour else phase.runner
+
+    def _load_graph(self, training: bool) -> bool:
+        """Get the graph ready for a pass, and tell whether it still holds."""
+        return True
 
     def _switch_to(self, runner: Runner | None) -> None:
         if self._latest is not None:
@@ -224,52 +256,69 @@ class TorchExecutor(DeviceExecutor):
     def _set_up(self, speedups: Speedups, training: bool) -> None:
         """Go on with as many of `speedups` as can be had."""
         phase, graph = self.phases[training], None
-        phase.runner, phase.obstacles = phase.uncaptured, []
+        phase.runner, phase.obstacles, phase.is_graph_compiled = phase.uncaptured, [], False
         attempt = partial(self._tuning.attempt, note=phase.obstacles.append)
-        # A CPU graph that is worth replaying beats what the compiler makes.
-        if speedups.captured and not self._on_gpu:
-            graph = attempt("CPU graphs", lambda: self._cpu_graph(training, speedups, attempt))
+        if speedups.captured:
+            kind = "CUDA graphs" if self._on_gpu else "CPU graphs"
+            graph = attempt(kind, lambda: self._graph(training, speedups, attempt))
         if speedups.compiled and graph is None and phase.compiled is None:
             attempt("torch.compile", lambda: self._compile(training))
-        if speedups.captured and self._on_gpu:
-            graph = attempt("CUDA graphs", lambda: self._cuda_graph(training))
         phase.runner = graph or phase.uncaptured
+
+    def _graph(self, training: bool, speedups: Speedups, attempt: Callable[..., Any]) -> Any:
+        return (self._cuda_graph if self._on_gpu else self._cpu_graph)(training, speedups, attempt)
 
     def _cpu_graph(self, training: bool, speedups: Speedups, attempt: Callable[..., Any]) -> Runner:
         budget = self.engine.bucket_budget
         if budget and not budget.may_capture(self, training, BUCKET_ACTIVATIONS):
             raise Ineligible("the graphs of other buckets have used up the memory budget")
-        self._check_capturable()
-        graph = self._trace(eager := self._capturable(training, self.programs[training].function))
+        eager = self._capturable(training, self._graph_function(training))
+        try:
+            graph = trace(eager)
+        except DependsOnValues as error:
+            raise Ineligible(f"a step cannot be captured: {error}") from None
         if speedups.with_kernels:
             graph = attempt("its own CPU kernels", partial(with_kernels, graph)) or graph
-        if not is_worth_replaying(self.plan.activations, share_of_kernels(graph)):
-            raise Ineligible("the step is too large to gain from a CPU graph without the kernels")
         return CpuGraphRunner(eager, graph)
 
-    def _cuda_graph(self, training: bool) -> Runner:
-        self._check_capturable()
-        function = self.programs[training].function
-        # New runners, whose leaves autograd has not yet seen on another stream.
-        captured = self._capturable(training, self.phases[training].compiled or function)
+    def _cuda_graph(
+        self, training: bool, speedups: Speedups, attempt: Callable[..., Any]
+    ) -> Runner:
+        def compile() -> Callable[..., Any]:
+            with self._compiled_graph(training) as compiled:
+                self._capturable(training, compiled).warm_up()
+            return compiled
+
+        function = self._graph_function(training)
         with (plain := self._capturable(training, function)).dry_run():
             size = graph_bytes("a step", plain.run_once, plain.device)
-        return CudaGraphRunner(captured, size, self._tuning.attempt)
+        if speedups.compiled and (compiled := attempt("torch.compile", compile)):
+            function, self.phases[training].is_graph_compiled = compiled, True
+        # A new runner, whose leaves autograd has not yet seen on another stream.
+        captured = self._capturable(training, function)
+        return CudaGraphRunner(captured, size, self.replica.launches, self._tuning.attempt)
+
+    def _graph_function(self, training: bool) -> Callable[..., Any]:
+        """What a graph is to be made of, unless the model is `Ineligible`."""
+        return self.programs[training].function
+
+    def _compiled_graph(self, training: bool) -> AbstractContextManager[Callable[..., Any]]:
+        """That compiled, to be called first within `with`."""
+        return self._compiling(training)
 
     def _compile(self, training: bool) -> None:
-        engine, tuning, device = self.engine, self._tuning, self.replica.device
+        with self._compiling(training) as function:
+            (runner := self._eager(training, function)).warm_up()
+        self.phases[training].uncaptured, self.phases[training].compiled = runner, function
+
+    def _compiling(
+        self, training: bool, graph: Callable[..., Any] | None = None
+    ) -> AbstractContextManager[Callable[..., Any]]:
+        engine, tuning = self.engine, self._tuning
         devices = {replica.device for replica in engine.replicas if replica.device.type == "cuda"}
         gpus = len(devices) if self._on_gpu else 0
         tuning.check_compilable(gpus)
         if engine.bucket_budget and not engine.bucket_budget.may_compile(engine.bucket):
             raise Ineligible("only the first few buckets are compiled")
         shapes = tuple(self.plan.inputs.items()), tuple(self.grad_req)
-        with tuning.compiling(training, shapes, device, gpus) as function:
-            (runner := self._eager(training, function)).warm_up()
-        self.phases[training].uncaptured, self.phases[training].compiled = runner, function
-
-    def _check_capturable(self) -> None:
-        """Raise `Ineligible` if the model's Python may do otherwise in another step."""
-
-    def _trace(self, eager: CapturableRunner) -> CpuGraph:
-        return trace(eager)
+        return tuning.compiling(training, shapes, self.replica.device, gpus, graph)

@@ -4,7 +4,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, fx
 
 from ... import _cuda
-from ..._torch_private import inductor
+from ..._torch_private import inductor, inductor_settings
 from ...errors import ModtrainWarning
 from .runners.base import Ineligible
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 Compiler = Callable[[bool, Backend | str], Callable[..., Any]]
+
+# Inductor's own random numbers are not the ones that an eager step draws.
+_SETTINGS = {"fallback_random": True}
 
 
 class Tuning:
@@ -59,15 +62,25 @@ class Tuning:
 
     @contextmanager
     def compiling(
-        self, training: bool, shapes: Hashable, device: torch.device, gpus: int
+        self,
+        training: bool,
+        shapes: Hashable,
+        device: torch.device,
+        gpus: int,
+        graph: Callable[..., Any] | None = None,
     ) -> Iterator[Callable[..., Any]]:
-        """The compiled function for these `shapes` on `device`. Call it first within `with`."""
-        if gpus > 1 and can_serve_any_gpu():
+        """The model's function, or else `graph`, compiled for these `shapes` on `device`.
+
+        Call it first within `with`.
+        """
+        backend: Any = "inductor"
+        if is_shared := gpus > 1 and can_serve_any_gpu():
             backend = self._backends(training, shapes, _cuda.describe(device).name)
-            with backend.sharing():
+        with backend.sharing() if is_shared else nullcontext(), inductor_settings(_SETTINGS):
+            if graph is None:
                 yield self.compiled((device, shapes), training, backend)
-        else:
-            yield self.compiled((device, shapes), training, "inductor")
+            else:
+                yield torch.compile(graph, backend=backend, fullgraph=True, dynamic=False)
 
 
 def can_serve_any_gpu() -> bool:

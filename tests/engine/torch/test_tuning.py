@@ -17,7 +17,8 @@ STEPS = [batch(*samples(6))] * 5
 
 
 def trained_on(gpus, monkeypatch, **options):
-    monkeypatch.setitem(policy._WORTH_COMPILING, "cuda", (0, 0))
+    monkeypatch.setattr(policy, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(policy, "_COMPILES_ON_A_GPU_AT", 0)
     module = train(ready(mlp(), (6, 6), context=list(map(mx.gpu, gpus)), **options), STEPS)
     assert_same_weights(module, train(ready(mlp(), (6, 6)), STEPS))
     return module

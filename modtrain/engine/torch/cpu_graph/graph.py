@@ -143,12 +143,9 @@ def blocks(tree: Any) -> frozenset[MemoryBlock]:
     return frozenset(view.block for view in views(tree))
 
 
-def trace(eager: CapturableRunner, *, strict: bool = False) -> CpuGraph:
-    """Run `eager` once, and commit nothing.
-
-    If `strict`, what only a user's own model may do is refused too.
-    """
-    tracer = _Tracer(strict)
+def trace(eager: CapturableRunner) -> CpuGraph:
+    """Run `eager` once, and commit nothing."""
+    tracer = _Tracer()
     with eager.dry_run():
         with observing_ops(tracer.observe):
             outputs = eager.forward()
@@ -161,24 +158,20 @@ def trace(eager: CapturableRunner, *, strict: bool = False) -> CpuGraph:
 
 
 class _Tracer:
-    """Notes each call that computes something. A view of a fixed buffer needs no replay."""
+    """Notes each call that computes or checks something. A view needs no replay."""
 
-    def __init__(self, strict: bool) -> None:
+    def __init__(self) -> None:
         self.calls: list[OpCall] = []
-        self._strict = strict
         # Weakly, so that the step frees its activations as it always does.
         self._blocks: dict[StorageWeakRef, MemoryBlock] = {}
 
     def observe(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         check_values(op, args, result)
-        # `torch.tensor` may read other tensors unseen, and a replay would not fill it afresh.
-        if self._strict and op is torch.ops.aten.lift_fresh.default:
-            raise DependsOnValues("a tensor is made from Python's values")
         if torch.Tag.inplace_view not in op.tags:
             args, kwargs = self.views((args, kwargs))
             call = OpCall(op, args, kwargs, self.views(as_tuple(result), computed=True))
             fresh = (v for v in views(call.results) if v.size and v.block not in call.operands)
-            if schema(op).is_mutable or any(fresh):
+            if schema(op).is_mutable or any(fresh) or result is None:
                 self.calls.append(call)
 
     def views(self, tree: Any, computed: bool = False) -> Any:

@@ -8,7 +8,7 @@ import ctypes
 import mmap
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -49,6 +49,7 @@ class CpuGraphRunner:
 
     def __init__(self, eager: CapturableRunner, graph: CpuGraph) -> None:
         _trim_heap()
+        self.source = eager
         self._arena = Arena(graph, eager.written)
         self._is_resident = False
         self.has_kernels = any(isinstance(c.op, Kernel) for c in graph.forward + graph.backward)
@@ -141,15 +142,16 @@ def _out_variant(op: Any) -> Any:
 class Arena:
     """A fixed place for all that `graph` computes. Blocks that are never live together share one.
 
-    Each gradient goes straight to its target, where it can.
+    Each gradient goes straight to its target, where it can. Others last until the next pass.
     """
 
     def __init__(self, graph: CpuGraph, targets: Sequence[torch.Tensor | None]) -> None:
         _place_gradients(graph, targets)
-        for block in graph.kept:
+        for block in blocks((graph.outputs, graph.statistics)):
             if block.storage is None:
                 block.storage = torch.UntypedStorage(block.size)
-        starts = _pack([*graph.forward, *graph.backward])
+        starts = _pack([*graph.forward, *graph.backward], lasting := blocks(graph.grads))
+        self._lasting = sorted((starts[b], starts[b] + b.size) for b in lasting & starts.keys())
         self.size = max((start + block.size for block, start in starts.items()), default=0)
         self._memory = mmap.mmap(-1, self.size or 1, access=mmap.ACCESS_COPY)
         self._advise("MADV_HUGEPAGE")
@@ -159,13 +161,18 @@ class Arena:
             block.storage = own.untyped_storage()
 
     def release(self) -> None:
-        """Give a large arena's pages back to the system. Its addresses stay valid."""
-        if self.size >= _WORTH_RELEASING:
-            self._advise("MADV_DONTNEED")
+        """Give a large arena's pages back to the system, but for the gradients'."""
+        if self.size < _WORTH_RELEASING:
+            return
+        page, free_from = mmap.PAGESIZE, 0
+        for start, end in [*self._lasting, (self.size + page - 1, 0)]:
+            if (length := start // page * page - free_from) > 0:
+                self._advise("MADV_DONTNEED", free_from, length)
+            free_from = -(-end // page) * page
 
-    def _advise(self, advice: str) -> None:
+    def _advise(self, advice: str, *span: int) -> None:
         with suppress(AttributeError, OSError):
-            self._memory.madvise(getattr(mmap, advice))
+            self._memory.madvise(getattr(mmap, advice), *span)
 
 
 def _trim_heap() -> None:
@@ -189,9 +196,10 @@ def _place_gradients(graph: CpuGraph, targets: Sequence[torch.Tensor | None]) ->
             block.start = int(target.storage_offset()) * target.itemsize
 
 
-def _pack(calls: Sequence[OpCall]) -> dict[MemoryBlock, int]:
+def _pack(calls: Sequence[OpCall], lasting: Iterable[MemoryBlock]) -> dict[MemoryBlock, int]:
     """For each block without a place, the lowest start that is free for as long as it is used."""
     last_use = {block: index for index, call in enumerate(calls) for block in call.touched}
+    last_use |= dict.fromkeys(lasting, len(calls))
     starts: dict[MemoryBlock, int] = {}
     taken: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
     for index, call in enumerate(calls):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .... import _cuda, random
-from ...._torch_private import autograd_grad, backward, has_plain_tables, uncompiled
+from ...._torch_private import all_guards, autograd_grad, backward, has_plain_tables, uncompiled
 from ...._trees import map_arrays
 from ....batch.tree import TreeType
 from ....context import Context
@@ -33,7 +33,7 @@ from .executor import ModelExecutor
 from .functional_call import in_threads
 from .live import LiveModel
 from .losses import WeightFinder, built_in_loss, is_pytorchs_own
-from .runners import guarded
+from .runners import within_range
 from .shape_probe import LossWatcher, SideStateFinder, listing_layers
 from .state import tensors_of
 from .sync_batch_norm import (
@@ -191,7 +191,13 @@ class TorchNetworkEngine(NetworkEngine):
 
         # A code object of its own, as torch.compile allows each only a few specialisations.
         own = FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__)
-        return torch.compile(own, backend=backend, dynamic=False)
+        compiled = torch.compile(own, backend=backend, dynamic=False)
+
+        def guarded(*arguments: Any) -> Any:
+            with all_guards():
+                return compiled(*arguments)
+
+        return guarded
 
     def gathered_loss(
         self, returned: Any, labels: Mapping[str, Any], plan: ShapePlan, rows: int, training: bool
@@ -204,7 +210,7 @@ class TorchNetworkEngine(NetworkEngine):
             first.in_model(live.state),  # type: ignore[attr-defined]
         ):
             form = ShardForm(rows, plan.reshapes_labels)
-            term = self.objective.term(returned, guarded(labels, plan), form)
+            term = self.objective.term(returned, within_range(labels, plan.checked_labels), form)
         assert term is not None
 
         def send_back(factor: Any, value: Tensor = term.value) -> None:

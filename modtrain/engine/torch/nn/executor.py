@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...._sync_batch_norm import sharing
-from ...._torch_private import has_gradient_hooks, has_plain_tables
+from .... import random
+from ...._torch_private import has_plain_tables
 from ....symbol.lowering import Program
 from ...network import NetworkEngine
 from ...network_executor import NetworkExecutor
 from ...outputs import named_outputs, with_arrays
 from ...shape_plan import ShapePlan
-from ..cpu_graph.graph import CpuGraph, trace
 from ..executor import TorchExecutor
-from ..runners.base import DependsOnValues, Ineligible, Runner, Tensors
+from ..runners.base import Ineligible, Tensors
 from ..runners.eager import CapturableRunner
-from ..runners.policy import Speedups, is_worth_its_memory
-from .guards import ModuleGuards, make_guards
+from ..runners.policy import STREAK, Speedups
+from .guards import ChangesPython
 from .live import LiveModel
 from .replica import ModelReplica
-from .runners import AliasedRunner, ModelRunner, Step
+from .runners import ModelRunner, Step
+from .traced import GraphGradients, TracedRunner, TracedStep
 
 
 class ModelExecutor(TorchExecutor, NetworkExecutor):
+    """A graph of the model is replayed only in a step for which PyTorch's guards hold."""
+
     engine: NetworkEngine
     replica: ModelReplica
+    runs_users_code = True
 
     def __init__(
         self,
@@ -40,9 +44,13 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
     ) -> None:
         self._model: LiveModel = engine.live_model
         self._steps: dict[bool, Step] = {}
-        self._guards: ModuleGuards | None = None
-        self._captured_at: dict[bool, tuple[Any, ...]] = {}
+        self._traced: dict[bool, TracedStep] = {}
         self._arrays: Tensors = ()
+        self._tree_streaks: dict[bool, tuple[list[list[int]], int]] = {
+            False: ([], 0),
+            True: ([], 0),
+        }
+        self._lends_gradients = True
         super().__init__(engine, engine.tuning, replica, plan, grad_req, usual)
 
     @property
@@ -77,7 +85,11 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
     def backward_through(self, grads: Sequence[Tensor | None]) -> None:
         super().backward(grads)  # type: ignore[arg-type]
         if self._latest is not self.phases[True].uncaptured:
-            self.replica.take_flat_gradients(self._steps[True].used)
+            own: Mapping[str, Tensor] = self._graph_gradients()
+            if not self._lends_gradients:
+                self.replica.launches.flush()
+                own = {name: grad.clone() for name, grad in own.items()}
+            self.replica.take_gradients(own)
         self._end_backward(self.input_grads)
 
     def skip_backward(self) -> None:
@@ -90,22 +102,60 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
             for grad in input_grads.values():
                 grad.div_(scale)
 
+    def state_dict(self) -> Any:
+        state = super().state_dict()
+        return [*state, *self._tree_streaks.values()] if self.plan.trees else state
+
+    def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state[:2])
+        for training, (shapes, streak) in zip(self.phases, state[2:], strict=False):
+            self._tree_streaks[training] = list(map(list, shapes)), streak
+
     def _choose_runner(self, training: bool) -> None:
-        if self._guards is not None and sharing.get() is None and self._has_changed(training):
-            self._guards, self._captured_at = None, {}
-            for phase in self.phases.values():
-                phase.runner = phase.uncaptured
-                phase.policy.invalidate()
         for step in self._steps.values():
             step.with_loss = self.computes_loss
         super()._choose_runner(training)
 
+    def _find_detour(self, training: bool) -> str:
+        if (detour := super()._find_detour(training)) or not self.plan.trees:
+            return detour
+        shapes = [list(tensor.shape) for tensor in self._steps[training].tree_tensors()]
+        before, streak = self._tree_streaks[training]
+        self._tree_streaks[training] = shapes, (streak := streak + 1 if shapes == before else 1)
+        is_rare = streak < STREAK and self._tuning.compile == "auto"
+        return f"the batch's arrays have not had the same shapes {STREAK} times in a row" * is_rare
+
+    def _load_graph(self, training: bool) -> bool:
+        traced, policy = self._traced[training], self.phases[training].policy
+        inputs = None if training and self.replica.has_gradient_hooks else traced.inputs()
+        if inputs is None or ((moved := traced.moved(inputs)) and not traced.follow(moved)):
+            del self._traced[training]
+            policy.invalidate()
+            return False
+        if training and self._lends_gradients:
+            self.replica.keep_gradients(gradients := self._graph_gradients())
+            self._lends_gradients = not gradients.are_held
+            if not self._lends_gradients:
+                return False  # The script keeps this graph's memory, and the next lends none.
+        if not moved:
+            traced.load(inputs)
+        return not moved
+
+    def _graph_gradients(self) -> GraphGradients:
+        return self.phases[True].runner.source.gradients  # type: ignore[attr-defined]
+
     def _take(self, arrays: Tensors, training: bool) -> None:
         if arrays is self._arrays and self.results:  # A graph's never move.
-            self._refresh_results()
+            if self._converted and self.is_graphed:
+                self.launch(tuple(t.data_ptr() for t, _ in self._converted), self._refresh_results)
+            else:
+                self._refresh_results()
         else:
+            self.replica.launches.flush()
             self._arrays = arrays
-            returned, term = with_arrays(self._steps[training].skeleton, arrays)
+            is_plain = self._latest is self.phases[training].uncaptured
+            source = self._steps[training] if is_plain else self._traced[training].guarded
+            returned, term = with_arrays(source.skeleton, arrays)
             self._take_results(returned, term, training)
 
     def _dtype_for(self, given: torch.dtype) -> torch.dtype:
@@ -120,49 +170,57 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
         return ModelRunner(self._steps[training], function)
 
     def _capturable(self, training: bool, function: Callable[..., Any]) -> CapturableRunner:
-        return AliasedRunner(self._steps[training], function)
+        return TracedRunner(self._traced[training], function)
 
-    def _cpu_graph(self, training: bool, speedups: Speedups, attempt: Callable[..., Any]) -> Runner:
-        activations = self.plan.activations * self._tuning.dtype.itemsize
-        gradients = sum(param.nbytes for param in self.replica.trained.values())
-        if training and not is_worth_its_memory(activations, gradients):
-            raise Ineligible("a CPU graph would take too much more memory")
-        return super()._cpu_graph(training, speedups, attempt)
+    def _compiled_graph(self, training: bool) -> AbstractContextManager[Callable[..., Any]]:
+        return self._compiling(training, self._traced[training].guarded.graph.forward)
 
-    def _check_capturable(self) -> None:
-        engine, loss = self.engine, self.engine.loss
-        if self.plan.trees or not engine.is_probed:
-            raise Ineligible("the model takes or gives a tree of arrays")
-        if self.replica.has_gradient_hooks:
+    def _graph(self, training: bool, speedups: Speedups, attempt: Callable[..., Any]) -> Any:
+        graph = super()._graph(training, speedups, attempt)
+        graph.source.gradients.note_holders()
+        return graph
+
+    def _compile(self, training: bool) -> None:
+        # Code that breaks the graph, or has effects on Python, is seldom faster for it.
+        if self._tuning.compile is True or training in self._traced:
+            super()._compile(training)
+
+    def _graph_function(self, training: bool) -> Callable[..., Any]:
+        policy, known = self.phases[training].policy, self._traced.pop(training, None)
+        try:
+            self._check_gradients(training)
+            if known is not None and (inputs := known.inputs()) is not None:
+                known.bind(inputs)
+            else:
+                known = self._trace(training)
+        except Ineligible as error:
+            policy.refuse(str(error))
+            raise Ineligible from None  # The policy tells why, for as long as it holds.
+        if not policy.note_graph(known.guarded.fingerprint):
+            raise Ineligible
+        self._traced[training] = known
+        return known.guarded.graph
+
+    def _check_gradients(self, training: bool) -> None:
+        if training and self.replica.has_gradient_hooks:
             raise Ineligible("a parameter has a gradient hook, which a graph would not call")
         # A graph would give gradients to the layers behind an output that the loss leaves out.
-        if engine.gathers_loss and self.has_labels and len(engine.output_names) > 1:
+        engine = self.engine
+        if training and engine.gathers_loss and self.has_labels and len(engine.output_names) > 1:
             raise Ineligible("the loss gathers several outputs, as it has no loss_weight")
-        functions = [loss.function, loss.weight] if loss and self.computes_loss else []
-        self._guards = self._guards or make_guards(engine.model, *functions)
 
-    def _trace(self, eager: CapturableRunner) -> CpuGraph:
+    def _trace(self, training: bool) -> TracedStep:
+        step, phase = self._steps[training], self.phases[training]
         try:
-            return trace(eager, strict=True)
-        except DependsOnValues as error:
-            raise Ineligible(f"a step cannot be captured: {error}") from None
-
-    def _set_up(self, speedups: Speedups, training: bool) -> None:
-        super()._set_up(speedups, training)
-        self._captured_at[training] = self._model_state(training)
-
-    def _has_changed(self, training: bool) -> bool:
-        assert self._guards is not None
-        then = self._captured_at.get(training)
-        return self._guards.have_changed() or (bool(then) and then != self._model_state(training))
-
-    def _model_state(self, training: bool) -> tuple[Any, ...]:
-        """What a graph takes for granted, beside its guards."""
-        live, replica = self._model, self.replica
-        parameters = replica.parameters.values()
-        addresses = [tensor.data_ptr() for tensor in (*parameters, *replica.buffers.values())]
-        state = live.state.revision, addresses, live.modes.flags(), self.computes_loss
-        if not training:
-            return state
-        trained = [(param.requires_grad, has_gradient_hooks(param)) for param in parameters]
-        return *state, trained, replica.flat_revision
+            return TracedStep(step)
+        except ChangesPython:
+            if not phase.policy.had_graph:
+                raise
+        # The run that this one resumes had filled the model's caches, in its eager steps.
+        buffers = [(buffer, buffer.clone()) for buffer in self.replica.buffers.values()]
+        drawn = random.get_state()
+        self._eager(training, self.programs[training].function).forward()
+        random.set_state(drawn)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+        return TracedStep(step)

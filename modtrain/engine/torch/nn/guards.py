@@ -1,160 +1,187 @@
-"""Whether a model's Python does the same in every step, so that its kernels can be replayed.
+"""A user's Python as a graph of tensor operations, which holds for as long as PyTorch's guards do.
 
-A replay would silently freeze a `random.random()`, a step counter or a global that a script
-changes. So the model's code is read, and anything that is not known to be harmless rules it out.
+TorchDynamo, the front end of `torch.compile`, traces the code and guards all that it read: layers,
+attributes, globals, closures and hooks. Code that changes anything but tensors is refused, so the
+guards can be asked at any time, and a replay leaves nothing out.
 """
 
-import dis
-import inspect
-from collections import defaultdict
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Number
+from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, fx, nn
 
-from ...._torch_private import hook_tables, submodule_table
+from ...._torch_private import (
+    Guards,
+    Untraceable,
+    global_module_hooks,
+    guarded_only,
+    python_side_effects,
+    strict_tracing,
+)
+from ...._trees import branches
+from ...outputs import named_outputs, without_arrays
 from ..runners.base import Ineligible
 
-_TRUSTED = ("torch", "math", "operator", "_operator", "einops")
-_BUILTINS = frozenset(
-    {"abs", "enumerate", "isinstance", "len", "list", "max", "min", "range", "reversed", "round"}
-    | {"sum", "super", "tuple", "zip", "int", "float", "dict", "AssertionError", "ValueError"}
-)
-_WRITES = frozenset({"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"})
-_ESCAPES = frozenset(
-    # These take values out of a tensor, or put values into one, unseen by a tracer.
-    {"item", "tolist", "numpy", "cpu", "from_numpy", "data_ptr", "checkpoint", "load", "save"}
-    | {"tensor_split", "pack_padded_sequence", "pad_packed_sequence", "synchronize"}
-    # These change the model, or what it draws from.
-    | {"register_buffer", "add_module", "train", "eval", "__dict__", "__setattr__"}
-    | {"seed", "manual_seed", "set_rng_state", "fork_rng", "Generator"}
-)
-_UNNAMED = "a closure or a callable object"
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_RUN_OUTSIDE_A_STEP = frozenset({"__init__", "extra_repr", "reset_parameters"})
+
+class ChangesPython(Ineligible):
+    """The code writes to an attribute, a list or the like, which a replay would leave out."""
 
 
-class ModuleGuards:
-    """What a replay relies on: a static model's layers, and attributes such as a dropout rate."""
+class GuardedGraph:
+    """What `function(*args)` computes, without having run it.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        tables = [table for each in modules for table in (vars(each), submodule_table(each))]
-        self._places = [
-            (table, name, value)
-            for table in tables
-            for name, value in table.items()
-            if (_is_plain(value) or callable(value)) and name != "training"
-        ]
-        self._sizes = [(table, len(table)) for table in tables]
-        self._hooks = hook_tables(modules)
+    `graph` takes the tensors that `inputs` finds, and returns the arrays of the function's result.
+    """
 
-    def have_changed(self) -> bool:
-        return (
-            any(table.get(name) is not value for table, name, value in self._places)
-            or any(len(table) != size for table, size in self._sizes)
-            or any(self._hooks)
-        )
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._function, self._backend = function, _Backend()
+        self._hooks = global_module_hooks()
+        if any(self._hooks):
+            raise Ineligible("there is a hook on all layers, on which PyTorch keeps no guard")
+        # Dynamo keeps its guards on a code object, and its graphs among the globals.
+        entry = FunctionType(_entry.__code__.replace(), dict(globals()))
+        try:
+            with strict_tracing():
+                traced = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=False)
+                result = traced(function, *args)
+        except Untraceable as error:
+            raise Ineligible(f"torch.compile cannot trace {error}") from None
+        traces, given = self._backend.traces, self._backend.take_inputs()
+        if result is None or not traces:
+            raise Ineligible("torch.compile is turned off, or the model computes nothing")
+        graph, guards = traces.pop()
+        self._methods = _methods_of(guards.classes())
+        self._check = guarded_only(entry)
+        self._leaves = [self._compared(leaf) for leaf in _leaves(result)]
 
+        self.skeleton = without_arrays(result[0])
+        self.graph = _returning(graph, self._backend.tokens, result[0])
+        if not all(isinstance(each, Tensor) for each in given):
+            raise Ineligible("the model's code computes on an object that is no tensor")
+        described = repr((self.graph.code, guards.numbers()))
+        self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
+        """The same in any process, for the same graph and the same numbers among its guards."""
 
-def make_guards(*code: Any) -> ModuleGuards:
-    """What to watch, unless one of these modules and functions is `Ineligible`."""
-    modules = [module for each in code if isinstance(each, nn.Module) for module in each.modules()]
-    if any(hook_tables(modules)):
-        raise Ineligible("the model has hooks, which a graph would not call")
-    for module in filter(_is_opaque, modules):
-        raise Ineligible(f"the model's {type(module).__name__} cannot be captured")
-    entries = [entry for module in modules for entry in _entries(module)]
-    entries += [each for each in code if callable(each) and not isinstance(each, nn.Module)]
-    if not all(map((reader := _CodeReader(modules)).is_static, entries)):
-        raise Ineligible(f"the model's code uses {reader.culprit}, which may differ between steps")
-    return ModuleGuards(modules)
+    def inputs(self, *args: Any) -> list[Tensor] | None:
+        """The tensors that the function would now compute on; or None, if it would do otherwise."""
+        if any(self._hooks) or any(get(cls) != then for cls, get, then in self._methods):
+            return None
+        if (result := self._check(self._function, *args)) is None:
+            return None
+        # What the code only passes on, such as a coefficient to be logged, has no guard.
+        leaves, given = list(_leaves(result)), self._backend.take_inputs()
+        if list(map(self._compared, leaves)) != self._leaves:
+            return None
+        tokens = self._backend.tokens
+        return given + [t for t in leaves if isinstance(t, Tensor) and id(t) not in tokens]
 
-
-class _CodeReader:
-    """Reads code. Any attribute that it names may be that of any of `modules`."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.culprit = _UNNAMED
-        self._seen: set[int] = set()
-        self._attributes: dict[str, list[Any]] = defaultdict(list)
-        for module in modules:
-            for name, value in vars(module).items():
-                if not _is_plain(value):
-                    self._attributes[name].append(value)
-        for cls in {cls for module in modules for cls in _own_classes(module)}:
-            for name, value in vars(cls).items():
-                self._attributes[name].append(_function(value))
-
-    def is_static(self, value: Any) -> bool:
-        """Whether using `value` gives the same in every step."""
-        if id(value) in self._seen or _is_trusted(value):
-            return True
-        if not isinstance(value, FunctionType) or set(value.__code__.co_freevars) - {"__class__"}:
-            return False
-        self._seen.add(id(value))
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        for step in _instructions(value.__code__):
-            if not self._is_static_step(step, value.__globals__):
-                if self.culprit is _UNNAMED:
-                    self.culprit = f"'{step.argval}' in {value.__qualname__}"
-                return False
-        return all(_is_plain(each) or self.is_static(each) for each in defaults)
-
-    def _is_static_step(self, step: dis.Instruction, scope: dict[str, Any]) -> bool:
-        name = step.argval
-        if step.opname == "LOAD_GLOBAL":
-            if name not in scope:
-                return name in _BUILTINS
-            return name not in _ESCAPES and self.is_static(scope[name])
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            return name not in _ESCAPES and all(map(self.is_static, self._attributes[name]))
-        return step.opname not in _WRITES
+    def _compared(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return id(leaf) if id(leaf) in self._backend.tokens else (leaf.shape, leaf.dtype)
+        return leaf if isinstance(leaf, (Number, str)) else type(leaf)
 
 
-def _entries(module: nn.Module) -> Iterator[Any]:
-    """What PyTorch's own code may call: the functions that a layer was given, and its overrides."""
-    yield from filter(callable, vars(module).values())
-    theirs = [cls for cls in type(module).__mro__ if _is_trusted(cls)]
-    for cls in _own_classes(module):
-        for name in vars(cls).keys() - _RUN_OUTSIDE_A_STEP:
-            member = _function(vars(cls)[name])
-            if callable(member) and any(name in vars(base) for base in theirs):
-                yield member
+def _entry(function: Callable[..., Any], *args: Any) -> tuple[Any] | None:
+    """Where a guard fails, this runs as plain Python, and so gives None."""
+    return (function(*args),) if torch.compiler.is_dynamo_compiling() else None
 
 
-def _is_opaque(module: nn.Module) -> bool:
-    if isinstance(module, (nn.RNNBase, torch.jit.ScriptModule, torch.fx.GraphModule)):
-        return True
-    # Without a momentum, BatchNorm reads its count of batches on the host.
-    return getattr(module, "momentum", 0) is None
+class _Backend:
+    """A backend for `torch.compile` that computes nothing: it notes the inputs, and gives tokens.
+
+    Dynamo keeps every backend for good, so this one holds on to no tensor and no graph.
+    """
+
+    def __init__(self) -> None:
+        self.traces: list[tuple[fx.GraphModule, Guards]] = []
+        self.tokens: dict[int, int] = {}
+        """The position of each output, by the id of the tensor that stands for it."""
+        self._inputs: Sequence[Tensor] = ()
+
+    def __call__(self, graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        if (changed := python_side_effects()) is not None:
+            raise ChangesPython(f"the model's code changes {changed}, which a graph would not")
+        if any("checkpoint" in str(node.target) for node in graph.graph.nodes if _is_call(node)):
+            raise Ineligible("a graph would keep the activations that the model checkpoints")
+        tokens = tuple(torch.empty(0, device="cpu") for _ in _output_of(graph).args[0])
+        self.tokens = {id(token): at for at, token in enumerate(tokens)}
+        self.traces.append((graph, Guards()))
+
+        def note(*inputs: Tensor) -> Sequence[Tensor]:
+            self._inputs = inputs
+            return tokens
+
+        return note
+
+    def take_inputs(self) -> list[Tensor]:
+        inputs, self._inputs = self._inputs, ()
+        return list(inputs)
 
 
-def _own_classes(module: nn.Module) -> list[type]:
-    return [cls for cls in type(module).__mro__[:-1] if not _is_trusted(cls)]
+def _methods_of(classes: Iterable[type]) -> list[tuple[type, Callable[[type], Any], Any]]:
+    """Each with what looks its own methods up, and those. Dynamo takes them for granted."""
+    found: list[Any] = []
+    for cls in classes:
+        bases = [base for base in cls.__mro__ if base not in (nn.Module, Tensor)]
+        members = (member for base in bases for member in vars(base).items())
+        names = {name for name, value in members if isinstance(value, (FunctionType, property))}
+        if names and not cls.__module__.startswith("modtrain."):
+            found.append((cls, get := attrgetter(*names), get(cls)))
+    return found
 
 
-def _function(member: Any) -> Any:
-    """The function behind a property or a static method."""
-    return getattr(member, "fget", None) or getattr(member, "__func__", member)
+def _leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, (Tensor, int, float)) or (children := branches(tree)) is None:
+        yield tree
+    else:
+        for child in children.values():
+            yield from _leaves(child)
 
 
-def _is_trusted(value: Any) -> bool:
-    """A library's modules, classes and functions are. Its objects, such as a tensor, may change."""
-    if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] in _TRUSTED
-    is_code = inspect.isclass(value) or inspect.isroutine(value)
-    origin = getattr(value, "__module__", None) or ""
-    return is_code and not isinstance(value, MethodType) and origin.partition(".")[0] in _TRUSTED
+def _returning(traced: fx.GraphModule, tokens: dict[int, int], result: Any) -> fx.GraphModule:
+    """A copy of `traced` that gives the arrays in `result`. One that is no token is a new input."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    computed: Any = graph.graph_copy(traced.graph, copies)
+    first_call = next(node for node in graph.nodes if node.op != "placeholder")
+    outputs = []
+    for name, array in named_outputs(result):
+        if not isinstance(array, Tensor):
+            raise Ineligible(f"the model's '{name}' is no tensor")
+        with graph.inserting_before(first_call):
+            is_computed = id(array) in tokens
+            outputs.append(
+                computed[tokens[id(array)]] if is_computed else graph.placeholder("kept")
+            )
+    graph.output(tuple(outputs))
+    for number, node in enumerate(graph.nodes):
+        # Dynamo's notes hold its fake tensors, and its names may hold addresses.
+        node.meta, node.type, node.name = {}, None, f"value{number}"
+        node.target = node.name if node.op == "placeholder" else node.target
+    module = fx.GraphModule(traced, graph)
+    _hoist_constants(module)
+    return module
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
+def _hoist_constants(module: fx.GraphModule) -> None:
+    """Make each `torch.tensor([...])` once, as a graph cannot copy from Python's values."""
+    graph = module.graph
+    for node in graph.nodes:
+        if node.target in (torch.tensor, torch.as_tensor) and not node.all_input_nodes:
+            name = f"constant_{node.name}"
+            module.register_buffer(name, node.target(*node.args, **node.kwargs))
+            with graph.inserting_before(node):
+                node.target, node.args, node.kwargs = torch.clone, (graph.get_attr(name),), {}
+    module.recompile()
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _is_call(node: fx.Node) -> bool:
+    return node.op == "call_function"
+
+
+def _output_of(module: fx.GraphModule) -> Any:
+    return next(iter(reversed(module.graph.nodes)))

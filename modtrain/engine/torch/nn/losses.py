@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -23,7 +22,8 @@ _OVER_ROWS = (
     *(F.multi_margin_loss, F.multilabel_margin_loss, F.multilabel_soft_margin_loss, F.ctc_loss),
     *(F.cosine_embedding_loss, F.triplet_margin_loss),
 )
-_LOSSES = frozenset((*_OVER_CLASSES, *_OVER_ELEMENTS, *_OVER_ROWS))
+_LOSSES = (*_OVER_CLASSES, *_OVER_ELEMENTS, *_OVER_ROWS)
+_PARAMETERS = {loss: tuple(inspect.signature(loss).parameters) for loss in _LOSSES}
 
 # A shard's class weights may add up to 0. PyTorch's mean is then NaN, while with label smoothing
 # its sum still counts towards the batch's.
@@ -34,8 +34,8 @@ def built_in_loss(loss: LossSpec, output: Tensor, label: Tensor) -> LossTerm:
     output = output if output.dtype is torch.float64 else output.float()
     if loss.function == "mse":
         return LossTerm(F.mse_loss(output, label.to(output.dtype)), output.numel(), {})
-    if (axis := class_axis(tuple(label.shape), tuple(output.shape), 1)) != 1:
-        output = output.movedim(axis, 1)
+    if class_axis(tuple(label.shape), tuple(output.shape), 1) != 1:
+        output, label = output.flatten(0, -2), label.flatten()
     smoothing, ignored = loss.label_smoothing, loss.ignore_label
     if label.ndim == output.ndim or ignored is None:
         label = label.to(output.dtype if label.ndim == output.ndim else torch.int64)
@@ -74,9 +74,9 @@ class WeightFinder(TorchFunctionMode):
         self._calls: list[tuple[Callable[..., Any], dict[str, Any], Tensor]] = []
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _LOSSES:
+        if function not in _PARAMETERS:
             return function(*args, **(kwargs or {}))
-        given = dict(zip(_parameter_names(function), args, strict=False)) | (kwargs or {})
+        given = dict(zip(_PARAMETERS[function], args, strict=False)) | (kwargs or {})
         is_weighted = given.get("weight") is not None and _is_reduced_by(given, "mean")
         if is_weighted and isinstance(total := _weight(function, given, 0), Tensor):
             summed = function(**given | {"reduction": "sum"})
@@ -118,8 +118,3 @@ def _is_reduced_by(given: dict[str, Any], reduction: str) -> bool:
     if given.get("size_average") is False:
         return reduction == "sum"
     return given.get("reduction", "mean") == reduction
-
-
-@cache
-def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)

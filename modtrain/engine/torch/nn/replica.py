@@ -20,7 +20,7 @@ _AS_IT_IS = nullcontext()
 class ModelReplica(Replica):
     """The gradients are autograd's, in each parameter's `.grad`.
 
-    They move into a flat buffer only for what needs one: a graph, a collective, or `grad_arrays`.
+    They move into a flat buffer only for what needs one: a collective, or `grad_arrays`.
     """
 
     skips_unused = True
@@ -30,8 +30,6 @@ class ModelReplica(Replica):
         self.state = state
         self.grad_req: Mapping[str, str] = {}
         """That of the last training pass, without "null"."""
-        self.flat_revision = 0
-        """Grows when the flat gradients move."""
         self._views: tuple[list[int], Arrays] = [], Arrays()
         self._layout: tuple[Any, Layout] = None, {}
         self._flat: FlatArrays | None = None
@@ -102,7 +100,6 @@ class ModelReplica(Replica):
         if self._flat is None or self._flat.slices is not layout:
             with torch.inference_mode(False):  # It outlives the caller's mode.
                 self._flat, self._filled = FlatArrays(layout, self.device), ()
-            self.flat_revision += 1
         return self._flat
 
     def gradients(self, *, flat: bool = False) -> Arrays:
@@ -133,15 +130,21 @@ class ModelReplica(Replica):
         self._carried = {name: before[name].clone() for name in added if name in before}
         self._drop_gradients()
 
-    def take_flat_gradients(self, used: Collection[str]) -> None:
-        """A graph has written those of the `used` parameters, and zeros for the others."""
-        flat, parameters = self.flat_gradients(), self.parameters
-        self._filled = used
-        for name in used:
+    def take_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """A graph's backward pass has given these."""
+        parameters = self.parameters
+        for name, grad in gradients.items():
+            param = parameters[name]
             # A gathered loss may have reached the parameter itself, as a penalty on weights does.
-            if (earlier := parameters[name].grad) is not None:
-                flat[name].add_(earlier)
-        self._attach({name: flat[name] for name in used})
+            param.grad = grad if (earlier := param.grad) is None else earlier.add_(grad)
+
+    def keep_gradients(self, lent: Mapping[str, Tensor]) -> None:
+        """A graph is about to overwrite `lent`: copy those that no update has used yet."""
+        if self._own is not None and not isinstance(self._own, FlatArrays):
+            self._own = Arrays({name: grad.clone() for name, grad in self._own.items()})
+        for name, grad in lent.items():
+            if (param := self.parameters[name]).grad is grad:
+                param.grad = grad.clone()
 
     def end_backward(self, loss_scale: Tensor | None) -> None:
         for param in self.parameters.values():
@@ -149,6 +152,7 @@ class ModelReplica(Replica):
                 param.grad = param.grad.to_dense()
         if loss_scale is None and not self._carried:
             return
+        self.launches.flush()
         found = self._attached()
         if loss_scale is not None:
             for grad in found.values():
@@ -225,6 +229,7 @@ class ModelReplica(Replica):
             param.grad = None
 
     def _flattened(self, found: Arrays) -> FlatArrays:
+        self.launches.flush()
         flat = self.flat_gradients()
         used = {name for name in found if name in flat}
         moved = [name for name in used if found[name].data_ptr() != flat[name].data_ptr()]

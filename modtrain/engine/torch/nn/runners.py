@@ -1,4 +1,4 @@
-"""A `torch.nn.Module`'s passes: as its own loop runs them, and in a form that can be captured."""
+"""A `torch.nn.Module`'s passes, as its own loop runs them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ...._torch_private import autograd_grad, backward
 from ...._trees import map_arrays
+from ....symbol.labels import ClassLabel
+from ...losses import LossTerm
 from ...network_executor import NetworkExecutor, unwrapped
 from ...outputs import named_outputs, without_arrays
-from ...shape_plan import ShapePlan
 from ..runners.base import Tensors
 from ..runners.eager import CapturableRunner, Gradients, autocast
 from .dry_run import undone
-from .functional_call import swapped_in
 from .live import LiveModel
 from .losses import in_range
 from .modes import lone_values_normalised
@@ -37,10 +37,16 @@ class Step:
         self.inputs, self.plan, self.form = executor.inputs, executor.plan, executor.form
         self.input_grads = executor.input_grads if training else {}
         self.grad_req, self.with_loss = executor.grad_req, executor.computes_loss
+        self.unscaled_share = None if executor.engine.scales_loss else executor.loss_share
+        """What the loss's backward pass starts from, if that is always the same tensor."""
         self.skeleton: Any = None
         """The outputs and the loss, without the arrays, which a runner gives as a list."""
-        self.used: Collection[str] = ()
-        """The parameters that a graph has gradients for."""
+
+    def tree_tensors(self) -> list[Tensor]:
+        """Those of the inputs that are trees, which are new in each step."""
+        found: list[Tensor] = []
+        map_arrays(found.append, [self.inputs[name].value for name in self.plan.trees])
+        return found
 
 
 class ModelRunner(CapturableRunner):
@@ -70,12 +76,10 @@ class ModelRunner(CapturableRunner):
             autocast(self.device, step.dtype),
             lone_values_normalised(model) if has_one_row else _AS_IT_IS,
         ):
-            returned, term = self._function(
-                model, guarded(unwrapped(inputs), step.plan), step.form, step.with_loss
-            )
+            given = within_range(unwrapped(inputs), step.plan.checked_labels)
+            returned, term = self._function(model, given, step.form, step.with_loss)
         arrays = [torch.as_tensor(array) for _, array in named_outputs((returned, term))]
-        count = len(arrays) - sum(1 for _ in named_outputs(term))
-        self._heads = range(count) if term is None else range(count, count + 1)
+        self._heads = head_positions(returned, term)
         self._roots = [arrays[position] for position in self._heads]
         step.skeleton = without_arrays((returned, term))
         return [array.detach() for array in arrays]
@@ -97,7 +101,7 @@ class ModelRunner(CapturableRunner):
         return [torch.zeros_like(outputs[position]) for position in self._heads if self.trains]
 
     def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:
-        leaves = self._leaves() | self._input_leaves if self.trains else {}
+        leaves = self._step.replica.trained | self._input_leaves if self.trains else {}
         roots, seeds = self._seeded(out_grads)
         if not (roots and leaves):
             return [None] * len(leaves), ()
@@ -117,14 +121,9 @@ class ModelRunner(CapturableRunner):
             with undone(step.live.state, inputs, self._written):
                 yield
 
-    def _leaves(self) -> dict[str, Tensor]:
-        return self._step.replica.trained
-
-    def _seeded(self, out_grads: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
-        pairs = zip(self._roots, out_grads, strict=False)
-        seeded = [(root, grad) for root, grad in pairs if grad is not None and root.requires_grad]
-        self.release()
-        return [r for r, _ in seeded], [grad.to(r.dtype).reshape(r.shape) for r, grad in seeded]
+    def _seeded(self, out_grads: Gradients) -> tuple[list[Tensor], list[Tensor]]:
+        roots, self._roots = self._roots, ()
+        return seeded(roots, out_grads)
 
     @contextmanager
     def _in_model(self) -> Iterator[None]:
@@ -133,47 +132,20 @@ class ModelRunner(CapturableRunner):
             yield
 
 
-class AliasedRunner(ModelRunner):
-    """Stores its gradients in the replica's flat buffer, as a graph of it will.
-
-    Its leaves are new tensors on the parameters' memory, which autograd has not yet seen on another
-    stream.
-    """
-
-    def __init__(self, step: Step, function: Callable[..., Any]) -> None:
-        super().__init__(step, function)
-        trained = step.replica.trained if step.training else {}
-        self._aliases = {name: param.data.requires_grad_() for name, param in trained.items()}
-        self.names = list(trained)
-
-    def backward(self, out_grads: Any, sink: Any = None) -> None:
-        CapturableRunner.backward(self, out_grads)
-
-    def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:
-        grads, statistics = super().differentiate(out_grads)
-        pairs = zip(self._aliases, grads, strict=False)
-        self._step.used = [name for name, grad in pairs if grad is not None]
-        return grads, statistics
-
-    def _targets(self) -> list[tuple[Tensor, str]]:
-        step = self._step
-        flat = step.replica.flat_gradients() if self._aliases else {}
-        of_params = [
-            (flat[n].view_as(a) if not a.ndim else flat[n], "write")
-            for n, a in self._aliases.items()
-        ]
-        return of_params + [(grad, step.grad_req[name]) for name, grad in step.input_grads.items()]
-
-    def _leaves(self) -> dict[str, Tensor]:
-        return self._aliases
-
-    @contextmanager
-    def _in_model(self) -> Iterator[None]:
-        with super()._in_model(), swapped_in(self._step.live.state, self._aliases):
-            yield
+def head_positions(returned: Any, term: LossTerm | None) -> range:
+    """Among a pass's arrays, those that a backward pass starts from."""
+    count = sum(1 for _ in named_outputs(returned))
+    return range(count) if term is None else range(count, count + 1)
 
 
-def guarded(inputs: Mapping[str, Any], plan: ShapePlan) -> Mapping[str, Any]:
-    """`inputs`, with the labels that the loss reads as classes held within their range."""
-    labels = [label for label in plan.checked_labels if label.name in inputs]
-    return {**inputs, **{label.name: in_range(inputs[label.name], label) for label in labels}}
+def seeded(roots: Tensors, out_grads: Gradients) -> tuple[list[Tensor], list[Tensor]]:
+    """The roots that a gradient can flow back from, and their gradients."""
+    pairs = zip(roots, out_grads, strict=False)
+    kept = [(root, grad) for root, grad in pairs if grad is not None and root.requires_grad]
+    return [root for root, _ in kept], [grad.to(r.dtype).reshape(r.shape) for r, grad in kept]
+
+
+def within_range(inputs: Mapping[str, Any], labels: Sequence[ClassLabel]) -> Mapping[str, Any]:
+    """`inputs`, with the `labels` that the loss reads as classes held within their range."""
+    held = {each.name: in_range(inputs[each.name], each) for each in labels if each.name in inputs}
+    return {**inputs, **held}

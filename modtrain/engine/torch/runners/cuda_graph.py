@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .... import _cuda
-from ...._torch_private import observing_ops
+from ...._torch_private import foreach, observing_ops
 from ...base import Capture
+from ...launches import Launches
 from .base import DependsOnValues, Ineligible, check_values, leaves
 from .eager import CapturableRunner, Gradients, load_out_grads
 
@@ -24,7 +26,10 @@ _WARM_UP_STEPS = 2
 _SHARE_OF_MEMORY = 0.4
 
 # How many other graphs a step keeps beside its own. The least recently used goes first.
-_SIDE_GRAPHS = 4
+_SIDE_GRAPHS = 8
+
+# A step that takes up to this many bytes is over in about the time that the host needs for it.
+_SHORT = 2**30
 
 _COPIES = ("copy_", "_to_copy", "_foreach_copy_")
 
@@ -38,10 +43,15 @@ class CudaGraphRunner:
     """`eager`, captured in `size` bytes. `attempt` is `Tuning.attempt`.
 
     Forward and backward are two graphs in one pool of memory, as a script may act between them.
+    Where none can, `Launches` has a short step captured once more, as a whole.
     """
 
-    def __init__(self, eager: CapturableRunner, size: int, attempt: Callable[..., Any]) -> None:
-        self._eager, self._attempt, device = eager, attempt, eager.device
+    def __init__(
+        self, eager: CapturableRunner, size: int, launches: Launches, attempt: Callable[..., Any]
+    ) -> None:
+        self._launches, self.is_short = launches, eager.trains and size <= _SHORT
+        self._joined: tuple[tuple[_cuda.Graph, ...], _cuda.Graph | None] = (), None
+        self.source, self._attempt, device = eager, attempt, eager.device
         self._side: OrderedDict[Hashable, Any] = OrderedDict()
         self._wanted: deque[Hashable] = deque(maxlen=2 * _SIDE_GRAPHS)
         self._last_side_graph: _cuda.Graph | None = None
@@ -58,18 +68,17 @@ class CudaGraphRunner:
         self._out_grads = eager.out_grad_buffers(self._outputs)
         self._backward = None
         if eager.trains:
-            self._backward = _cuda.Graph(
-                device, lambda: eager.backward(self._out_grads), beside=self._forward
-            )
+            self._backward = _cuda.Graph(device, self._backward_again, beside=self._forward)
 
     def forward(self) -> list[torch.Tensor]:
-        self._forward.replay()
+        self._launches.launch(self._forward, self._forward_again)
         return self._outputs
 
     def backward(self, out_grads: Gradients, sink: Any = None) -> None:
         load_out_grads(self._out_grads, out_grads)
         if self._backward is not None:
-            self._backward.replay()
+            join = self._join if self.is_short else None
+            self._launches.launch(self._backward, self._backward_again, join)
 
     def release(self) -> None:
         """The activations belong to the graphs' pool, and stay there."""
@@ -87,16 +96,46 @@ class CudaGraphRunner:
         self._side.move_to_end(key)
         return self._side[key]
 
+    def launch(self, key: Hashable, work: Callable[[], Any]) -> None:
+        """See `DeviceExecutor.launch`."""
+        capture = partial(self._attempt, "CUDA graphs", partial(self._beside, work))
+        if (graph := self.side_graph(key, lambda _: capture())) is None:
+            self._launches.flush()
+            work()
+        else:
+            self._launches.launch(graph, work)
+
+    def _forward_again(self) -> None:
+        foreach("copy_", self._outputs, self.source.forward())
+
+    def _backward_again(self) -> None:
+        self.source.backward(self._out_grads)
+
+    def _join(self, graphs: tuple[_cuda.Graph, ...], work: Callable[[], Any]) -> Any:
+        """One graph for these, from the second step in a row that launches them."""
+
+        def capture() -> _cuda.Graph:
+            return _cuda.Graph(self.source.device, work, beside=self._forward)
+
+        if graphs != self._joined[0]:
+            self._joined = graphs, None
+        elif self._joined[1] is None:
+            self._joined = graphs, self._attempt("one CUDA graph for a whole step", capture)
+        return self._joined[1]
+
+    def _beside(self, work: Callable[[], Any]) -> _cuda.Graph:
+        # They keep nothing from one launch to the next, so one pool serves them all. The step's
+        # would not: it holds the activations between forward and backward.
+        self._last_side_graph = _cuda.Graph(self.source.device, work, self._last_side_graph)
+        return self._last_side_graph
+
     def _capture(self, what: str, work: Callable[[], Any]) -> Callable[[], None] | None:
         def capture() -> Callable[[], None]:
             size = graph_bytes(what, work, device)
-            # They keep nothing from one launch to the next, so one pool serves them all. The
-            # step's would not: it holds the activations between forward and backward.
-            graph = self._last_side_graph = _cuda.Graph(device, work, self._last_side_graph)
-            _kept[graph] = device, size
-            return graph.replay
+            _kept[graph := self._beside(work)] = device, size
+            return partial(self._launches.launch, graph, work)
 
-        device = self._eager.device
+        device = self.source.device
         with _cuda.current(device):
             return self._attempt("CUDA graphs", capture)
 

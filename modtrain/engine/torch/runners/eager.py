@@ -30,7 +30,7 @@ def load_out_grads(buffers: Tensors, out_grads: Gradients) -> None:
     for buffer, grad in zip(buffers, out_grads, strict=False):
         if grad is None:
             buffer.zero_()
-        else:
+        elif grad is not buffer:
             buffer.copy_(grad.reshape(buffer.shape))
 
 
@@ -56,8 +56,8 @@ class CapturableRunner(ABC):
     def differentiate(self, out_grads: Tensors) -> tuple[Gradients, Tensors]:
         """The gradients and the batch statistics of the last `forward`."""
 
-    def _targets(self) -> list[tuple[torch.Tensor, str]]:
-        """For each gradient, where it goes, and whether to "write" or to "add" it."""
+    def _targets(self) -> Sequence[tuple[torch.Tensor | None, str]]:
+        """For each gradient, where it goes, if anywhere, and whether to "write" or to "add" it."""
         return []
 
     def backward(self, out_grads: Tensors, sink: GradientSink | None = None) -> None:
@@ -79,13 +79,15 @@ class CapturableRunner(ABC):
 
     @cached_property
     def written(self) -> list[torch.Tensor | None]:
-        """For each gradient, its tensor if that is overwritten, or None if it is added to."""
+        """For each gradient, its tensor if that is overwritten, and else None."""
         return [target if req == "write" else None for target, req in self._targets()]
 
     def commits(self, grads: Gradients, statistics: Tensors) -> Iterator[Callable[[], Any]]:
         """The calls that put what `differentiate` gave in place, where it is not there already."""
         targets, sources = [], []
         for (target, req), grad in zip(self._targets(), grads, strict=True):
+            if target is None:
+                continue
             if req == "add":
                 if grad is not None:
                     yield partial(target.add_, grad)

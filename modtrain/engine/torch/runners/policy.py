@@ -4,34 +4,39 @@ Only shapes and step counts decide, never the clock, so a seeded run repeats.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any, NamedTuple
 
 # A shape has to run this many times in a row. An epoch's last batch never does.
-_STREAK = 3
+STREAK = 3
 
-# Compiling fuses element-wise work, so it gains in proportion to the activations. A step needs the
-# first figure of them to gain at all, and a run the second before the gain is worth the wait.
-_WORTH_COMPILING = {"cpu": (1e7, 2e11), "cuda": (1e7, 2e12)}
+# Compiling fuses element-wise work, so it gains in proportion to the activations. A step needs
+# this many to gain at all.
+_WORTH_COMPILING = 1e7
 
-# Up to this many activations, a CPU graph gains by the overhead that it saves.
-_SMALL = 4e6
+# It takes about a minute, which a trial of a few steps is spared. On a CPU it serves only where
+# there is no graph, and gains little, so it waits for this many activations in all.
+_COMPILES_ON_A_GPU_AT = 20
+_COMPILES_ON_A_CPU_AFTER = 2e11
 
-# A larger step gains only by modtrain's kernels, which have to write this share of its values.
-_SHARE_OF_KERNELS = 0.15
+# Tracing a user's model takes a second or more, and a CPU's eager step is not slow.
+_TRACES_ON_A_CPU_AT = 16
 
-# They cost a pass to trace, and seconds to build the first time. So they wait for this many
-# steps, and this many activations in all.
+# The CPU kernels cost a pass to trace, and seconds to build the first time. So they wait for this
+# many steps, and this many activations in all; but a step of some size waits no longer than this.
 _WORTH_KERNELS = (8, 5e7)
+_KERNELS_AT_THE_LATEST = (24, 2e4)
 
-# A graph without them is made only if it will serve for this many steps.
+# A graph without them is made only if they are this many steps' activations away.
 _REPAYS_TRACING = 40
 
-# A model whose settings change again within this many steps is not worth capturing anew.
-_SETTLED = 20
+# A model that changes is captured again at once, the first time. After that its last graph must
+# have served for this many steps, or it runs eagerly for as long. That grows fourfold each time.
+_FIRST_PATIENCE = 20
 
-# A graph may add this share to the memory of a model's own loop, or else this many bytes. Gaps in
-# its arena and the kernels' scratch space come on top.
-_EXTRA_MEMORY = (0.05, 32e6)
+# A graph that has served for this many steps has repaid all that.
+_SETTLED = 1000
 
 # How many activations the graphs of one model's buckets may keep on a device.
 BUCKET_ACTIVATIONS = 3.2e7
@@ -45,109 +50,160 @@ class Speedups(NamedTuple):
     with_kernels: bool = False
 
 
+@dataclass(frozen=True)
+class _Backoff:
+    """Keeps a model that changes, or cannot be traced, from being traced at every step."""
+
+    patience: int = 0
+    paused_until: int = 0
+    graph: str | None = None
+    """The fingerprint of the one in use."""
+    graph_since: int = 0
+    cause: str = ""
+    """That of the pause."""
+
+    def paused(self, step: int, cause: str) -> "_Backoff":
+        steps = self.patience or _FIRST_PATIENCE
+        return _Backoff(4 * steps, step + steps, cause=cause)
+
+    def after_a_change(self, step: int) -> "_Backoff":
+        if (served := step - self.graph_since) >= _SETTLED:
+            return _Backoff()
+        if served < self.patience:
+            return self.paused(step, "the model's settings keep changing")
+        return _Backoff(4 * self.patience or _FIRST_PATIENCE)
+
+
 class Policy:
     """Counts the steps of one shape, in training or in inference.
 
-    The `usual` shape is the one that the module was bound to. `kernels` says if ours may serve it.
+    The `usual` shape is the one that the module was bound to. `kernels` says if ours may serve it,
+    and `is_traced` if it is a user's Python.
     """
 
     def __init__(
-        self, compile: bool | str, on_gpu: bool, activations: int, usual: bool, kernels: bool
+        self,
+        compile: bool | str,
+        on_gpu: bool,
+        activations: int,
+        usual: bool,
+        kernels: bool,
+        is_traced: bool = False,
     ) -> None:
         self._compile, self._on_gpu = compile, on_gpu
         self._steps = 0
-        self._streak = _STREAK if usual and compile is True else 0
-        self._compiled = False
-        self._captured: bool | None = False  # None once that has been given up.
-        self._chosen = Speedups()
-        self._invalidated_at = -math.inf
+        self._streak = STREAK if usual and compile is True else 0
+        self._compiled = self._captured = False
+        self._backoff = _Backoff()
+        self.chosen = Speedups()
         self._compile_at = self._capture_at = self._kernels_at = math.inf
         if compile is False:
             return
-        per_step, in_all = _WORTH_COMPILING["cuda" if on_gpu else "cpu"]
         if compile is True:
             self._compile_at = 0
-        elif activations >= per_step:
-            self._compile_at = in_all / activations
+        elif activations >= _WORTH_COMPILING:
+            on_cpu = _COMPILES_ON_A_CPU_AFTER / activations
+            self._compile_at = _COMPILES_ON_A_GPU_AT if on_gpu else on_cpu
         if on_gpu:
             self._capture_at = 0
         elif compile == "auto":
-            if kernels:
-                steps, in_all = _WORTH_KERNELS
-                self._kernels_at = max(steps, in_all / max(activations, 1))
-            is_early = is_worth_replaying(activations) and self._kernels_at > _REPAYS_TRACING
-            self._capture_at = 0 if is_early else self._kernels_at
+            capture_at, kernels_at = _cpu_schedule(activations)
+            earliest = _TRACES_ON_A_CPU_AT if is_traced else 0
+            self._capture_at = max(capture_at, earliest)
+            self._kernels_at = max(kernels_at, earliest) if kernels else math.inf
 
     def count_step(self) -> Speedups | None:
         """Count a step that is about to run, and give its speed-ups if they are new."""
         self._steps = steps = self._steps + 1
         self._streak += 1
-        if self._streak >= _STREAK:
+        if self._streak >= STREAK:
             self._compiled |= steps >= self._compile_at
-            if self._captured is False:
-                self._captured = steps >= self._capture_at
-        captured = bool(self._captured)
-        speedups = (self._compiled, captured, captured and steps >= self._kernels_at)
-        if speedups == self._chosen:
+            self._captured |= steps >= self._capture_at and steps >= self._backoff.paused_until
+        speedups = (self._compiled, self._captured, self._captured and steps >= self._kernels_at)
+        if speedups == self.chosen:
             return None
-        self._chosen = Speedups(*speedups)
-        return self._chosen
-
-    def explain(self, used: Speedups) -> str:
-        """Why no more has been chosen for a step that has these speed-ups."""
-        if self._captured is None:
-            return "the model's settings keep changing"
-        due, streak = [], _STREAK - self._streak
-        if not self._chosen.captured:
-            due.append((max(self._capture_at - self._steps, streak), "is captured"))
-        if is_cpu_graph := used.captured and not self._on_gpu:
-            if not self._chosen.with_kernels:
-                due.append((self._kernels_at - self._steps, "gets the CPU kernels"))
-        elif not self._chosen.compiled:
-            due.append((max(self._compile_at - self._steps, streak), "is compiled"))
-        steps, what = min(due, default=(math.inf, ""))
-        if steps < math.inf:
-            count = max(math.ceil(steps), 1)
-            return f"the step {what} after {count:,} more batch{'es' * (count > 1)} of this shape"
-        if self._on_gpu or self._chosen.with_kernels:
-            return ""
-        if self._compile is True:
-            return "compile=True rules out CPU graphs, which are often faster"
-        if is_cpu_graph:
-            return "the CPU kernels need float32, Linux with AVX2, and a model without buckets"
-        return "" if self._chosen.captured else "the step is too large to gain from a CPU graph"
-
-    def state_dict(self) -> tuple[int, int, bool, bool | None]:
-        return self._steps, self._streak, self._compiled, self._captured
-
-    def load_state_dict(
-        self, steps: int, streak: int, compiled: bool, captured: bool | None = False
-    ) -> None:
-        """Count on from another run's `state_dict`, and have its speed-ups from the next step."""
-        self._steps, self._streak = steps, max(streak, self._streak)
-        self._compiled = compiled and self._compile_at < math.inf
-        self._captured = captured and self._capture_at <= steps
-
-    def invalidate(self) -> None:
-        """The model has changed, so that its step has to be captured again."""
-        if self._chosen.captured:
-            if self._steps - self._invalidated_at < _SETTLED:
-                self._captured = None
-            self._invalidated_at, self._chosen = self._steps, Speedups(self._chosen.compiled)
+        self.chosen = Speedups(*speedups)
+        return self.chosen
 
     def interrupt(self) -> None:
         """Another shape has run."""
         self._streak = 0
 
+    @property
+    def had_graph(self) -> bool:
+        """Whether the last step ran a graph of a user's model, in this run or in one it resumes."""
+        return self._backoff.graph is not None
 
-def is_worth_replaying(activations: int, share_of_kernels: float = 0) -> bool:
-    return activations <= _SMALL or share_of_kernels >= _SHARE_OF_KERNELS
+    def note_graph(self, fingerprint: str) -> bool:
+        """The model has been traced. Tells whether that graph may run."""
+        if self._backoff.graph not in (None, fingerprint):
+            self.invalidate()  # It has changed since the checkpoint.
+        if self._captured and self._backoff.graph is None:
+            self._backoff = replace(self._backoff, graph=fingerprint, graph_since=self._steps)
+        return self._captured
+
+    def invalidate(self) -> None:
+        """The model has changed, so that its graph no longer holds."""
+        self._back_off(self._backoff.after_a_change(self._steps))
+
+    def refuse(self, cause: str) -> None:
+        """The model cannot be traced as it is now."""
+        if self.had_graph:
+            self.invalidate()
+        if self._captured:
+            self._back_off(self._backoff.paused(self._steps, cause))
+
+    def explain(self, used: Speedups) -> str:
+        """Why no more has been chosen for a step that has these speed-ups."""
+        if self._steps < self._backoff.paused_until:
+            return self._backoff.cause
+        due, streak = [], STREAK - self._streak
+        if not self.chosen.captured:
+            due.append((max(self._capture_at - self._steps, streak), "is captured"))
+        if is_cpu_graph := used.captured and not self._on_gpu:
+            if not self.chosen.with_kernels:
+                due.append((self._kernels_at - self._steps, "gets the CPU kernels"))
+        elif not self.chosen.compiled:
+            due.append((max(self._compile_at - self._steps, streak), "is compiled"))
+        steps, what = min(due, default=(math.inf, ""))
+        if steps < math.inf:
+            count = max(math.ceil(steps), 1)
+            return f"the step {what} after {count:,} more batch{'es' * (count > 1)} of this shape"
+        if self._on_gpu or self.chosen.with_kernels:
+            return ""
+        if self._compile is True:
+            return "compile=True rules out CPU graphs, which are often faster"
+        return "the CPU kernels need Linux with AVX2, and no float16 or buckets" * is_cpu_graph
+
+    def state_dict(self) -> tuple[Any, ...]:
+        return self._steps, self._streak, self._compiled, self._captured, astuple(self._backoff)
+
+    def load_state_dict(
+        self,
+        steps: int,
+        streak: int,
+        compiled: bool,
+        captured: bool | None = False,
+        backoff: Sequence[Any] = (),
+    ) -> None:
+        """Count on from another run's `state_dict`, and have its speed-ups from the next step."""
+        self._steps, self._streak, self._backoff = (
+            steps,
+            max(streak, self._streak),
+            _Backoff(*backoff),
+        )
+        self._compiled = compiled and self._compile_at < math.inf
+        self._captured = bool(captured) and self._capture_at <= steps
+
+    def _back_off(self, backoff: _Backoff) -> None:
+        self._backoff = backoff
+        if self._steps < backoff.paused_until:
+            self._captured, self.chosen = False, Speedups(self.chosen.compiled)
 
 
-def is_worth_its_memory(activation_bytes: int, gradient_bytes: int) -> bool:
-    """A graph keeps both, where autograd frees the activations as the gradients come."""
-    share, least = _EXTRA_MEMORY
-    # About half of what a forward pass computes is kept for the backward pass.
-    extra, larger = sorted((activation_bytes / 2, gradient_bytes))
-    weights = gradient_bytes
-    return extra <= max(least, share * (weights + larger))
+def _cpu_schedule(activations: int) -> tuple[float, float]:
+    """The steps at which it is captured, and at which it gets the kernels."""
+    (earliest, in_all), (latest, least) = _WORTH_KERNELS, _KERNELS_AT_THE_LATEST
+    repaid_at = max(earliest, in_all / max(activations, 1))
+    kernels_at = min(repaid_at, latest) if activations >= least else repaid_at
+    return 0 if repaid_at > _REPAYS_TRACING else kernels_at, kernels_at

@@ -341,7 +341,7 @@ def test_a_run_through_them_gives_mxnets_weights(mxnet, soon):
 def test_a_run_resumes_bit_for_bit_before_and_after_it_takes_them(
     kind, small, soon, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(policy, "_SMALL", 1e9 * small)
+    monkeypatch.setattr(policy, "_REPAYS_TRACING", 0 if small else 99)
 
     class Dies(Callback):
         def __init__(self, step):
@@ -369,16 +369,6 @@ def test_a_run_resumes_bit_for_bit_before_and_after_it_takes_them(
     resumed.forward(STEPS[0], is_train=True)
     assert kernels_of(resumed) == ALL_KERNELS
     assert modes(resumed)[0] == ("cpu_graph", "", False, True)
-
-
-def test_a_large_step_that_they_do_not_cover_is_not_replayed(soon, monkeypatch):
-    monkeypatch.setattr(policy, "_SMALL", 0)
-    x = mx.sym.Convolution(mx.sym.var("data"), kernel=(3, 3), num_filter=4)
-    for _ in range(12):
-        x = mx.sym.sin(x)
-    symbol = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(x, num_hidden=4), name="softmax")
-    module = train(ready(symbol, (16, *IMAGE)), STEPS)
-    assert modes(module)[0].name == "eager" and "too large" in modes(module)[0].reason
 
 
 @pytest.fixture

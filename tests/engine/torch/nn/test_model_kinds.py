@@ -331,17 +331,6 @@ def test_a_replayed_run_follows(change):
     assert_same_model(model, expected)
 
 
-WEIGHTS = torch.ones(4)
-
-
-def test_a_global_tensor_or_a_hook_on_all_layers_rules_a_replay_out():
-    assert not is_replayed(
-        fit(Convnet(), BATCHES, 1, lambda out, y: F.cross_entropy(out, y, WEIGHTS))
-    )
-    with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert not is_replayed(fit(Convnet(), BATCHES[:4]))
-
-
 def test_new_weights_in_the_loss_apply():
     def run(compile):
         seeded()

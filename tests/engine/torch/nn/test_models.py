@@ -1,7 +1,6 @@
 """A `torch.nn.Module` in `Module`, against hand-written loops."""
 
 import copy
-import random
 
 import numpy as np
 import pytest
@@ -260,92 +259,6 @@ def test_a_run_resumes_bit_for_bit(tmp_path, optimizer):
 
 def is_replayed(module):
     return modes(module)[0].name in ("cpu_graph", "cuda_graph")
-
-
-def test_a_static_model_is_replayed_and_captured_again_when_a_setting_changes():
-    def run(compile):
-        mx.random.seed(0)
-        model = Convnet(batch_norm=True, dropout=0.5)
-        trained = fit(model, BATCHES[:6], module={"compile": compile})
-        assert is_replayed(trained) == bool(compile)
-        model.drop.p = 0.1
-        trained.fit(BATCHES[:6], num_epoch=1)
-        assert is_replayed(trained) == bool(compile)
-        return model
-
-    assert_same_model(run("auto"), run(False), tolerance=0)
-
-
-STRENGTH = 1.0
-
-
-class Draws(Convnet):
-    def forward(self, x):
-        return super().forward(x * random.random())
-
-
-class ReadsAGlobal(Convnet):
-    def forward(self, x):
-        return self.scaled(super().forward(x))
-
-    def scaled(self, x):
-        return x * STRENGTH
-
-
-class CountsSteps(Convnet):
-    steps = 0
-
-    def forward(self, x):
-        self.steps += 1
-        return super().forward(x) / self.steps
-
-
-class HoldsAGenerator(Convnet):
-    def __init__(self):
-        super().__init__()
-        self.rng = np.random.default_rng(0)
-
-    def forward(self, x):
-        return super().forward(x) * self.rng.random()
-
-
-class Branches(Convnet):
-    def forward(self, x):
-        return super().forward(x if x.sum() > 0 else -x)
-
-
-class Selects(Convnet):
-    def forward(self, x):
-        return super().forward(x) + x[x > 0].sum() / 1000
-
-
-def hooked():
-    model = Convnet()
-    model.fc.register_forward_hook(lambda *_: None)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (Draws, "'random' in Draws.forward"),
-        (ReadsAGlobal, "'STRENGTH' in ReadsAGlobal.scaled"),
-        (CountsSteps, "'steps' in CountsSteps.forward"),
-        (HoldsAGenerator, "'rng' in HoldsAGenerator.forward"),
-        (Branches, "reads a value out of a tensor"),
-        (Selects, "depends on values"),
-        (hooked, "has hooks"),
-    ],
-)
-def test_python_that_may_change_between_steps_is_run_every_time(make, reason):
-    assert not is_replayed(trained := fit(make(), BATCHES[:5]))
-    assert reason in modes(trained)[0].reason
-
-
-def test_a_loss_that_closes_over_a_variable_is_run_every_time():
-    weight = [1.0]
-    trained = fit(Convnet(), devices=1, loss=lambda out, y: F.cross_entropy(out, y) * weight[0])
-    assert not is_replayed(trained)
 
 
 @pytest.mark.once

@@ -147,11 +147,6 @@ class IndexesByTheHost(Through):
         return self.fc(x[:, torch.arange(6).flip(0)])
 
 
-class MakesATensor(Through):
-    def forward(self, x):
-        return self.fc(x * torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device))
-
-
 class SolvesWithAHiddenWait(Through):
     def forward(self, x):
         return self.fc(x @ torch.linalg.inv(2 * torch.eye(6, device=x.device)))
@@ -175,6 +170,80 @@ def test_a_step_that_cannot_be_captured_is_refused_beforehand_with_the_reason(ki
     assert_same_model(model, expected, 1e-4)
     module.predict(steps)
     assert is_graphed(module) == (kind is CopiesOnlyInTraining)
+
+
+class MakesATensor(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device).add_(1))
+
+
+def test_a_tensor_of_pythons_values_is_a_constant_of_the_graph():
+    model, steps = MakesATensor(6, CLASSES), [samples(8, seed=seed) for seed in range(6)]
+    expected = by_hand(model, [(data, label.astype(np.int64)) for data, label in steps])
+    module = mx.mod.Module(model, loss="cross_entropy", context=mx.gpu())
+    module.fit(steps, num_epoch=1, optimizer=sgd)
+    assert is_graphed(module)
+    assert_same_model(model, expected, 1e-4)
+
+
+def small(kind, **options):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, CLASSES))
+    model, loss = (mlp(), None) if kind == "symbol" else (network, "cross_entropy")
+    return ready(model, (8, 6), optimizer=None, loss=loss, **options)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["symbol", "network"])
+def test_a_short_step_is_one_graph_with_its_update_and_its_metrics(simulated, kind, precision):
+    class Counter(mx.callback.Callback):
+        def on_step(self, run):
+            self.launches = dict(simulated.launches)
+            simulated.forget_work()
+
+    step = tuple(torch.tensor(array, device="cuda") for array in samples(8))
+    small(kind, context=mx.gpu(), precision=precision).fit(
+        [step] * 12, eval_metric=METRICS, num_epoch=1, callbacks=[counter := Counter()]
+    )
+    # The data and the labels for the step, and the labels for the metrics.
+    assert counter.launches == {(0, "copy_"): 3, (0, "graph"): 1}
+
+
+@pytest.mark.parametrize("kind", ["symbol", "network"])
+@pytest.mark.parametrize(
+    ("optimizer", "settings"),
+    [
+        ("sgd", {"momentum": 0.9, "clip_gradient": 0.1}),
+        ("sgd", {}),
+        ("nag", {"momentum": 0.9}),
+        ("adam", {"epsilon": 1e-3}),
+        ("adamw", {"epsilon": 1e-3}),
+    ],
+)
+def test_a_whole_steps_graph_follows_the_schedule_and_new_settings(kind, optimizer, settings):
+    class Edits(mx.callback.Callback):
+        def on_step(self, run):
+            (rule,) = run.optimizers
+            rule.wd = 0.1 * (run.step > 9)
+            rule.rescale_grad *= 0.99
+            if run.step == 14:
+                rule.set_lr_mult({run.module._param_names[0]: 0.25})
+
+    def run(**options):
+        schedule = mx.lr_scheduler.CosineScheduler(30, base_lr=0.05)
+        history = (module := small(kind, **options)).fit(
+            mx.io.NDArrayIter(*samples(93), 8),
+            eval_metric=METRICS,
+            optimizer=optimizer,
+            optimizer_params={"lr_scheduler": schedule, **settings},
+            num_epoch=2,
+            callbacks=[Edits()],
+        )
+        return module, history
+
+    (found, history), (expected, on_cpu) = run(context=mx.gpu()), run(compile=False)
+    assert_same_weights(found, expected, 1e-4)
+    assert history == [pytest.approx(record, rel=1e-4) for record in on_cpu]
 
 
 def test_a_capture_that_fails_all_the_same_warns_and_the_run_goes_on(monkeypatch):

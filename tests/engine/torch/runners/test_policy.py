@@ -30,7 +30,15 @@ def steps_that_speed_up(policy, steps, in_a_row):
 def test_shapes_and_step_counts_decide_when_to_compile(compile, activations, usual, in_a_row, step):
     policy = Policy(compile, False, activations, usual, kernels=False)
     found = steps_that_speed_up(policy, 500, in_a_row)
-    assert found == ({step: Speedups(compiled=True)} if step else {})
+    assert next((at for at, speedups in found.items() if speedups.compiled), None) == step
+
+
+@pytest.mark.parametrize(
+    ("activations", "later"), [(10**6, {}), (10**7, {20: (True, True, False)})]
+)
+def test_a_gpu_captures_at_once_and_compiles_a_large_step_soon(activations, later):
+    policy = Policy("auto", True, activations, usual=True, kernels=False)
+    assert steps_that_speed_up(policy, 500, 50) == {3: CAPTURED, **later}
 
 
 CAPTURED, WITH_KERNELS = Speedups(captured=True), Speedups(captured=True, with_kernels=True)
@@ -40,8 +48,8 @@ CAPTURED, WITH_KERNELS = Speedups(captured=True), Speedups(captured=True, with_k
     ("activations", "in_a_row", "expected"),
     [
         (10**4, 50, {3: CAPTURED}),
-        (10**6, 50, {3: CAPTURED, 50: WITH_KERNELS}),
-        (2 * 10**6, 50, {25: WITH_KERNELS}),
+        (10**6, 50, {3: CAPTURED, 24: WITH_KERNELS}),
+        (2 * 10**6, 50, {24: WITH_KERNELS}),
         (10**8, 50, {8: WITH_KERNELS}),
         (10**6, 1, {}),
     ],
@@ -51,11 +59,13 @@ def test_a_shape_is_captured_and_then_gets_kernels_unless_rare(activations, in_a
     assert steps_that_speed_up(policy, 500, in_a_row) == expected
 
 
-def test_a_changed_model_is_captured_again_unless_it_keeps_changing():
-    policy, resumed = (Policy("auto", False, 10**4, True, False) for _ in range(2))
-    assert steps_that_speed_up(policy, 5, 99) == {3: CAPTURED}
-    for steps, expected in ((30, {1: CAPTURED}), (5, {1: CAPTURED}), (200, {})):
+def test_a_changed_model_is_captured_again_at_once_unless_it_keeps_changing():
+    policy = Policy("auto", False, 10**4, True, False)
+    steps_that_speed_up(policy, 3, 99)
+    for served, pause in ((1, 0), (5, 20), (80, 0), (300, 320), (1000, 0), (1, 0), (1, 20)):
+        assert policy.note_graph("its fingerprint")
+        steps_that_speed_up(policy, served, 9999)
         policy.invalidate()
-        assert steps_that_speed_up(policy, steps, 99) == expected
-    resumed.load_state_dict(*policy.state_dict())
-    assert steps_that_speed_up(resumed, 50, 99) == {}
+        (resumed := Policy("auto", False, 10**4, True, False)).load_state_dict(*policy.state_dict())
+        assert steps_that_speed_up(resumed, 400, 999) == {pause or 1: CAPTURED}
+        assert steps_that_speed_up(policy, pause, 999) == ({pause: CAPTURED} if pause else {})

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ..graph import CpuGraph, Kernel, MemoryBlock, OpCall, views
+from ..graph import CpuGraph, MemoryBlock, OpCall
 from . import batch_norm, convolution, dense
 from .build import CppKernel, build
 from .layout import is_float32
@@ -30,14 +30,6 @@ def with_kernels(graph: CpuGraph) -> CpuGraph:
     forward = _fused(_substituted(graph.forward), needed)
     build({call.op.source for call in forward + backward if isinstance(call.op, CppKernel)})
     return replace(graph, forward=forward, backward=backward)
-
-
-def share_of_kernels(graph: CpuGraph) -> float:
-    """How much of all that the graph writes is written by modtrain's kernels."""
-    calls = [*graph.forward, *graph.backward]
-    sizes = [sum(view.size for view in views(call.results)) for call in calls]
-    own = sum(size for call, size in zip(calls, sizes, strict=True) if isinstance(call.op, Kernel))
-    return own / max(sum(sizes), 1)
 
 
 def _substituted(calls: Iterable[OpCall]) -> list[OpCall]:
