@@ -16,7 +16,7 @@ from modtrain.training.trainer import Trainer
 from . import table
 from .module_fit import ModuleFit
 
-_KERNELS_SHOWN = 12
+_KERNELS_SHOWN = 16
 
 
 class Timers:

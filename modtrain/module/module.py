@@ -642,7 +642,7 @@ class Module(BaseModule):
         )
         if (step is None and not is_early) or not self._is_unwatched():
             return False
-        if step is not None and update.is_optimizer_alone(group):
+        if step is not None and update.is_optimizer_alone(group) and group.only_writes_gradients:
             with self._engine.stepping(True):
                 group.run_fused(data_batch, step)
             return True

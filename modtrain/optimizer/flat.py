@@ -160,6 +160,10 @@ class FlatUpdater(SeparateUpdater):
         else:
             self.step(weights, grads, context)
 
+    def states_at(self, slot: Slot) -> list[Tensor]:
+        """Those of one parameter, once a built-in rule has stepped."""
+        return list(map(slot.view, self._flat_states))
+
     def load_states(self, states: Mapping[int, Any]) -> None:
         super().load_states(states)
         self._flat_states = []

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -18,6 +18,8 @@ from .flat import Slot, adjacent
 from .foreign import ForeignOptimizer
 
 _RATE = "learning_rate"
+
+Arrays = Mapping[str, Any]
 
 
 @runtime_checkable
@@ -78,6 +80,12 @@ class OptaxOptimizer(ForeignOptimizer):
         if self.lr_scheduler is not None:
             self._set_rate(self.learning_rate)
         self._optax.step(grads.flat if self.rescale_grad == 1 else grads.flat * self.rescale_grad)
+
+    def step_within(self, run: Callable[[Any, Any, list[float]], Any]) -> None:
+        """`step_all` in the caller's executable. `run(update, state, numbers)` gives a state."""
+        if self.lr_scheduler is not None:
+            self._set_rate(self.learning_rate)
+        self._optax.state = run(self._optax.update_arrays, self._optax.state, [self.rescale_grad])
 
     def get_state(self) -> Any:
         leaves = {name: _stored(leaf) for name, leaf in _named(self._optax.state).items()}
@@ -160,12 +168,20 @@ class _OptaxState:
             return
 
         def update(flat: jax.Array, flat_grads: jax.Array, state: Any) -> Any:
-            params, grads = self._unpacked(flat), self._unpacked(flat_grads)
-            updates, state = self._transformation.update(grads, state, params)
-            stepped = self._model.param_arrays(optax.apply_updates(params, updates))
+            params, grads = unpack(flat, slots), unpack(flat_grads, slots)
+            stepped, state = self.update_arrays(params, grads, state, [1.0])
             return [pack(stepped, group) for group in groups], state
 
         self._slots, self._update = slots, jax.jit(update, donate_argnums=2)
+
+    def update_arrays(self, params: Arrays, grads: Arrays, state: Any, numbers: Any) -> Any:
+        """The trained `params` and the state after a step. The one number rescales `grads`."""
+        trained, as_tree = list(self._slots or ()), self._model.param_tree
+        before = as_tree({name: params[name] for name in trained})
+        scaled = as_tree({name: grads[name] * numbers[0] for name in trained})
+        updates, state = self._transformation.update(scaled, state, before)
+        stepped = self._model.param_arrays(optax.apply_updates(before, updates))
+        return {name: stepped[name] for name in trained}, state
 
     def step(self, grads: Tensor) -> None:
         if self._grads is None or self._grads[0] is not grads:

@@ -53,6 +53,10 @@ def replay(program: Program, arrays: Sequence[Any], numbers: Iterator[Any]) -> N
             arrays.append(result)
 
 
+def count_numbers(program: Program) -> int:
+    return sum(operands.count(None) + len(keywords) for _, _, operands, keywords in program)
+
+
 def _calling(method: str) -> Callable[..., Any]:
     return lambda array, *operands: getattr(array, method)(*operands)
 

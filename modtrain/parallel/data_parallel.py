@@ -202,6 +202,11 @@ class DataParallel:
         self.split, self._last_pass, self.replicas[0].has_gradients = split, "train", True
 
     @property
+    def only_writes_gradients(self) -> bool:
+        """Whether some parameter is trained, and no pass adds to an earlier one's gradients."""
+        return set(self.grad_req.values()) - {"null"} == {"write"}
+
+    @property
     def needs_all_workers(self) -> bool:
         """Whether a training pass waits for theirs."""
         is_sharded = self.engine.shard_workers is not None
@@ -375,6 +380,8 @@ class DataParallel:
             "aux": [dict(replica.states()) for replica in self.replicas],
             "executors": self.executors_state_dict(),
             "carried": [replica.carried for replica in self.replicas],
+            # A watched step is not fused, and so rounds otherwise.
+            "is_watched": self.replicas[0].has_live_arrays,
         }
         if network := self._network:
             axes = {name: axis and tuple(axis) for name, axis in network.gather_axes.items()}
@@ -387,6 +394,7 @@ class DataParallel:
             [self._by_name(own) if torch.is_tensor(own) else own for own in state["aux"]]
         )
         self.engine.note_loaded_states()
+        self.replicas[0].has_live_arrays |= state.get("is_watched", False)
         if (
             (network := self._network)
             and (loss := state.get("loss"))

@@ -223,7 +223,8 @@ def test_memory_is_kept_for_a_bounded_share_of_the_buckets(monkeypatch):
 def test_on_mxnet_the_buckets_share_one_copy_of_the_weights():
     module = train(bucketed(engine="mxnet"), batches()[:3])
     first, *others = (
-        each._exec_group.execs[0]._native.arg_dict["in_weight"] for each in module._buckets.values()
+        each._exec_group.execs[0]._inference.native.arg_dict["in_weight"]
+        for each in module._buckets.values()
     )
     first[:] = 7
     assert [array.asnumpy().min() for array in others] == [7, 7]

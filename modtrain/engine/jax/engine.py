@@ -37,6 +37,7 @@ from ..replica import Replica, mean_of
 from ..shape_plan import ShapePlan
 from .devices import jax_device, warn_of_preallocation
 from .executor import JaxExecutor, narrowed
+from .fused_step import FusedStep
 from .losses import built_in_loss
 from .max_pool_grad import with_fast_max_pool_grad
 from .model import MODE_FLAGS, Arrays, FlaxModel, LayerTrace
@@ -66,6 +67,10 @@ class JaxEngine(NetworkEngine):
         self._functions: WeakValueDictionary[Any, StepFunctions] = WeakValueDictionary()
         self._losses: dict[Any, Callable[..., Any]] = {}
         self._copy_out = jax.jit(self._as_variables)
+        self._as_given = jax.jit(
+            lambda p, a: (self.flax.params.as_given(p), self.flax.aux.as_given(a))
+        )
+        self._fused: FusedStep | None = None
         self._calls, self._has_new_weights = 0, False
 
     def device(self, context: Context) -> torch.device:
@@ -106,7 +111,7 @@ class JaxEngine(NetworkEngine):
         key = (self.flax.revision, on_cpu, signature, *(tuple(each.items()) for each in wishes))
         if (functions := self._functions.get(key)) is None:
             fast = on_cpu and self.compile
-            transform = (lambda f: jax.jit(with_fast_max_pool_grad(f))) if fast else self._jit
+            transform = _jit_for_a_cpu if fast else self._jit
             self._functions[key] = functions = StepFunctions(
                 self.flax, self.objective, signature, params, aux, wanted, transform
             )
@@ -164,6 +169,25 @@ class JaxEngine(NetworkEngine):
         launched, self.launched = self.launched, []
         for take in launched:
             take()
+        if self._fused is not None:
+            self._fused.write_back()
+
+    def fused_train_step(self, updater: Any) -> Callable[[Sequence[Any]], None] | None:
+        first: Any = self.replicas[0]
+        is_plain = self.compile and len(self.replicas) == 1 and self.loss is not None
+        if not (is_plain and (updater.is_portable or hasattr(updater.optimizer, "step_within"))):
+            return None
+        if (fused := self._fused) is None or (fused.replica, fused.updater) != (first, updater):
+            self.wait()
+            self._fused = FusedStep(first, updater, donated=not self.flax.holds_variables)
+        return self._run_fused
+
+    def _run_fused(self, executors: Sequence[Any]) -> None:
+        assert self._fused is not None
+        self._fused(executors[0])
+        if self.flax.holds_variables and (variables := self._fused.variables):
+            self.flax.hold(*self._as_given(variables.params, variables.aux))
+            self._has_new_weights = True
 
     @property
     def has_values(self) -> bool:
@@ -322,6 +346,10 @@ class JaxEngine(NetworkEngine):
         flax = self.flax
         own = flax.params.as_given(_as_numpy(params)), flax.aux.as_given(_as_numpy(aux))
         flax.hold(*jax.device_put(own))
+
+
+def _jit_for_a_cpu(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return jax.jit(with_fast_max_pool_grad(function), **options)
 
 
 def _adapter(model: Any) -> type[FlaxModel]:

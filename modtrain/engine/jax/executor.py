@@ -20,7 +20,7 @@ from ..network_executor import NetworkExecutor, unwrapped
 from ..replica import FlatReplica
 from ..shape_plan import ShapePlan
 from .devices import jax_device
-from .step_functions import StepInputs, StepOutputs
+from .step_functions import PackedTree, StepFunctions, StepInputs, StepOutputs
 
 
 class JaxExecutor(NetworkExecutor):
@@ -47,11 +47,7 @@ class JaxExecutor(NetworkExecutor):
         self._fetched_for: Any = None
 
     def forward(self, is_train: bool = False) -> None:
-        if self._fetched_for != (self.engine.flax.revision, self.computes_loss):
-            self._fetch_functions()
-        if is_train or self.engine.flax.draws_in_inference:
-            self._seed.random_()
-        self._trained = None
+        self._start_pass(is_train)
 
         def take(result: StepOutputs) -> None:
             assert result.results is not None
@@ -60,6 +56,16 @@ class JaxExecutor(NetworkExecutor):
             self._trained = result if is_train else None
 
         self._launch(self._functions.train if is_train else self._functions.infer, take)
+
+    def start_fused_step(self) -> tuple[StepFunctions, dict[str, Any], jax.Array]:
+        """What a `FusedStep` runs, and on which inputs and seed."""
+        self._start_pass(True)
+        return self._functions, self._input_arrays(), self._views.seed()
+
+    def take_fused_results(self, results: PackedTree) -> None:
+        tensors = PackedTree(results.skeleton, list(map(_cuda.from_dlpack, results.arrays)))
+        returned, term = tensors.unpacked()
+        self._take_results(returned, term, training=True)
 
     def check_backward(self, has_out_grads: bool) -> None:
         if not (self.has_labels or has_out_grads):
@@ -106,6 +112,13 @@ class JaxExecutor(NetworkExecutor):
             return ExecutionMode("jit")
         return ExecutionMode("eager", "the module has compile=False")
 
+    def _start_pass(self, is_train: bool) -> None:
+        if self._fetched_for != (self.engine.flax.revision, self.computes_loss):
+            self._fetch_functions()
+        if is_train or self.engine.flax.draws_in_inference:
+            self._seed.random_()
+        self._trained = None
+
     def _fetch_functions(self) -> None:
         self._functions = functions = self.engine.step_functions(self)
         self._fetched_for = self.engine.flax.revision, self.computes_loss
@@ -121,12 +134,18 @@ class JaxExecutor(NetworkExecutor):
         take: Callable[[StepOutputs], None],
         *others: Any,
     ) -> None:
-        params, aux, inputs, seed, scale = self._views
-        arrays = {name: view() for name, view in inputs.items()}
-        arrays |= map_arrays(self._view, unwrapped({n: self.inputs[n] for n in self.plan.trees}))
-        given = StepInputs([view() for view in params], aux(), arrays, seed(), scale())
+        params, aux, _, seed, scale = self._views
+        given = StepInputs(
+            [view() for view in params], aux(), self._input_arrays(), seed(), scale()
+        )
         result = function(given, *others)
         self.engine.launched.append(lambda: take(jax.tree.map(_cuda.from_dlpack, result)))
+
+    def _input_arrays(self) -> dict[str, Any]:
+        arrays = {name: view() for name, view in self._views.inputs.items()}
+        if trees := self.plan.trees:
+            arrays |= map_arrays(self._view, unwrapped({n: self.inputs[n] for n in trees}))
+        return arrays
 
     def _view(self, tensor: Tensor) -> jax.Array:
         return JaxView(tensor.contiguous(), self._device)()

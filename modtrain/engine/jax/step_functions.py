@@ -88,7 +88,7 @@ class StepFunctions:
         params: Slices,
         aux: Slices,
         grad_req: Mapping[str, str],
-        transform: Callable[[Callable[..., Any]], Callable[..., Any]],
+        transform: Callable[..., Callable[..., Any]],
     ) -> None:
         self._model, self._objective, self._signature = model, objective, signature
         self._params, self._aux, self._wanted = params, aux, list(grad_req)
@@ -99,8 +99,21 @@ class StepFunctions:
             if req is not None
         ]
         """Neighbours whose gradients are all written, or all added."""
+        self.trained = [name for name in grad_req if name in params]
+        self.transform = transform
         self.infer, self.train = transform(self._infer), transform(self._train)
         self.pull_back = transform(self._pull_back)
+
+    def gradients(self, params: Arrays, aux: Arrays, inputs: Arrays, seed: Any) -> tuple[Any, ...]:
+        """On separate arrays: the gradients, the new parameters and states, and the results."""
+
+        def loss(varied: Arrays) -> tuple[Any, Any]:
+            results, moved = self._apply({**params, **inputs, **varied}, aux, seed, training=True)
+            term = results.unpacked()[1]
+            return jnp.float32(0 if term is None else term.value), (results, moved)
+
+        grads, (results, moved) = jax.grad(loss, has_aux=True)({n: params[n] for n in self.trained})
+        return grads, {name: moved.get(name, params[name]) for name in params}, moved, results
 
     def _infer(self, given: StepInputs) -> StepOutputs:
         return self._run(given, self._arguments(given), training=False)
@@ -145,14 +158,19 @@ class StepFunctions:
         return unpack_all(given.params, self._params) | given.inputs
 
     def _run(self, given: StepInputs, arguments: Arrays, training: bool) -> StepOutputs:
-        key = jax.random.wrap_key_data(given.seed.astype(jnp.uint32), impl="threefry2x32")
-        model = BoundModel(self._model, arguments, unpack(given.aux, self._aux), key, training)
-        form, with_loss, _ = self._signature
-        results = PackedTree.of(self._objective(model, arguments, form, with_loss))
+        results, moved = self._apply(arguments, unpack(given.aux, self._aux), given.seed, training)
         if not training:
             return StepOutputs(results)
-        written = {name: array for name, array in model.aux.items() if name in self._params}
-        return StepOutputs(results, pack(model.aux, self._aux) if self._aux else None, (), written)
+        written = {name: array for name, array in moved.items() if name in self._params}
+        return StepOutputs(results, pack(moved, self._aux) if self._aux else None, (), written)
+
+    def _apply(
+        self, arguments: Arrays, aux: Arrays, seed: Any, training: bool
+    ) -> tuple[PackedTree, Arrays]:
+        key = jax.random.wrap_key_data(seed.astype(jnp.uint32), impl="threefry2x32")
+        model = BoundModel(self._model, arguments, aux, key, training)
+        form, with_loss, _ = self._signature
+        return PackedTree.of(self._objective(model, arguments, form, with_loss)), model.aux
 
 
 @dataclass

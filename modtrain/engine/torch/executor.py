@@ -67,7 +67,7 @@ class TorchExecutor(DeviceExecutor):
         self.programs = {training: self._program(training) for training in (False, True)}
         # Buckets get no kernels, which round differently: a resumed run may capture other buckets.
         has_kernels = (
-            engine.bucket_budget is None and tuning.dtype is torch.float32 and is_supported()
+            engine.bucket_budget is None and tuning.dtype is not torch.float16 and is_supported()
         )
         self.phases: dict[bool, Phase] = {}
         for training, program in self.programs.items():

@@ -124,7 +124,10 @@ def test_a_linen_model_with_its_own_loss_runs_whole_if_need_be_and_resumes(tmp_p
 
     with pytest.warns(ModtrainWarning, match="runs whole"), pytest.raises(Killed):
         run(2, mx.callback.Checkpoint(tmp_path, every=1), dies_at(3))
-    assert_same(run(2, mx.callback.Checkpoint(tmp_path)), run(1), 0)
+    with pytest.warns(ModtrainWarning, match="runs whole"):
+        unbroken = run(2)
+    assert_same(run(2, mx.callback.Checkpoint(tmp_path)), unbroken, 0)
+    assert_same(unbroken, run(1))
 
 
 def test_a_callback_sees_the_current_weights_and_its_edits_count():

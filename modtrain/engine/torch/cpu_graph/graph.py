@@ -43,9 +43,10 @@ class View:
     offset: int = 0
 
     @classmethod
-    def fresh(cls, shape: Shape) -> View:
-        """A float32 array in a block of its own, with its channels last."""
-        return cls(MemoryBlock(4 * math.prod(shape)), torch.float32, shape, channels_last(shape))
+    def fresh(cls, shape: Shape, dtype: torch.dtype = torch.float32) -> View:
+        """An array in a block of its own, with its channels last."""
+        block = MemoryBlock(dtype.itemsize * math.prod(shape))
+        return cls(block, dtype, shape, channels_last(shape))
 
     @property
     def size(self) -> int:
@@ -58,6 +59,12 @@ class View:
     @property
     def is_channels_last(self) -> bool:
         return self.has_strides(channels_last(self.shape))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.has_strides(
+            tuple(math.prod(self.shape[at + 1 :]) for at in range(len(self.shape)))
+        )
 
     def tensor(self) -> torch.Tensor:
         """The tensor that this stands for, once its block has a place."""

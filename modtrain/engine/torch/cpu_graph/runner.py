@@ -6,7 +6,8 @@ kernels on fixed buffers and nothing else, with gradients written where they bel
 
 import ctypes
 import mmap
-from bisect import insort
+import sys
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -33,6 +34,7 @@ _WITH_GRADIENTS = (
 )
 _WRITE_IN_PLACE = frozenset(
     {"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "arange", "index_select", "gather"}
+    | {"stack", "nll_loss_backward"}
     | {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
     | {name + part for name in _WITH_GRADIENTS for part in ("", "_backward")}
 )
@@ -101,7 +103,7 @@ def _named(call: OpCall) -> Named:
     args, kwargs, results = _tensors((call.args, call.kwargs, call.results))
     if isinstance(op, Kernel):
         return op.name, op.bind([*kwargs.values(), *results])
-    if call.operands >= blocks(call.results):
+    if call.operands >= blocks(call.results) and schema(op).is_mutable:
         return str(op), partial(unwrapped(op), *args, **kwargs)
     if str(op) in ("aten.clone.default", "aten._to_copy.default"):
         return str(op), partial(results[0].copy_, args[0])
@@ -201,30 +203,44 @@ def _pack(calls: Sequence[OpCall], lasting: Iterable[MemoryBlock]) -> dict[Memor
     last_use = {block: index for index, call in enumerate(calls) for block in call.touched}
     last_use |= dict.fromkeys(lasting, len(calls))
     starts: dict[MemoryBlock, int] = {}
-    taken: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
+    held: dict[MemoryBlock, int] = {}  # Their sizes.
+    space = _Space()
     for index, call in enumerate(calls):
-        taken = [span for span in taken if span[2] >= index]
         for number, result in enumerate(call.results):
             if result is None or (block := result.block).storage is not None or block in starts:
                 continue
-            size = -(-block.size // _CACHE_LINE) * _CACHE_LINE
             # Writing over what was just read spares the cache a third of its traffic.
-            if (spent := _overwritten(call, number)) in starts and last_use[spent] == index:
-                start = starts[spent]
+            if (spent := _overwritten(call, number)) in held and last_use[spent] == index:
+                starts[block], held[block] = starts[spent], held.pop(spent)
             else:
-                start = _lowest_gap(taken, size)
-            starts[block] = start
-            insort(taken, (start, start + size, last_use[block]))
+                held[block] = -(-block.size // _CACHE_LINE) * _CACHE_LINE
+                starts[block] = space.take(held[block])
+        for block in call.touched:
+            if last_use[block] == index and block in held:
+                space.free(starts[block], held.pop(block))
     return starts
 
 
-def _lowest_gap(taken: Sequence[tuple[int, int, int]], size: int) -> int:
-    start = 0
-    for other_start, other_end, _ in taken:
-        if start + size <= other_start:
-            break
-        start = other_end
-    return start
+class _Space:
+    """Hands out the lowest range that is free."""
+
+    def __init__(self) -> None:
+        self._gaps = [(0, sys.maxsize)]  # Start and end, in order.
+
+    def take(self, size: int) -> int:
+        at, (start, end) = next((at, g) for at, g in enumerate(self._gaps) if g[1] - g[0] >= size)
+        self._gaps[at : at + 1] = [(start + size, end)] * (start + size < end)
+        return start
+
+    def free(self, start: int, size: int) -> None:
+        gaps, end = self._gaps, start + size
+        first = last = bisect_left(gaps, (start, end))
+        if first and gaps[first - 1][1] == start:
+            first -= 1
+            start = gaps[first][0]
+        if gaps[last][0] == end:
+            end, last = gaps[last][1], last + 1
+        gaps[first:last] = [(start, end)]
 
 
 def _overwritten(call: OpCall, number: int) -> Any:

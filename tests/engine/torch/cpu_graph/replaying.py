@@ -1,12 +1,24 @@
 """Functions of tensors, run from a CPU graph and by autograd in float64."""
 
+import shutil
+
+import pytest
 import torch
 
-from modtrain.engine.torch.cpu_graph.graph import trace
+from modtrain.engine.torch.cpu_graph.graph import trace, views
+from modtrain.engine.torch.cpu_graph.kernels import build
 from modtrain.engine.torch.cpu_graph.kernels.fusion import with_kernels
 from modtrain.engine.torch.cpu_graph.runner import CpuGraphRunner
 from modtrain.engine.torch.runners.eager import EagerRunner
 from modtrain.symbol.lowering import Program
+
+KERNEL_MARKS = [
+    pytest.mark.once,
+    pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning"),
+    pytest.mark.skipif(
+        not (build.is_supported() and shutil.which("g++")), reason="needs Linux, AVX2 and g++"
+    ),
+]
 
 
 def channels_last(*shape):
@@ -35,6 +47,18 @@ class Replayed:
         self.graph = with_kernels(trace(step))
         self.step = CpuGraphRunner(step, self.graph)
         self.names = [name for name, _ in self.step.forward_calls + self.step.backward_calls]
+
+    def passes_over(self, like):
+        """The names of the calls that read or write an array as large as this."""
+        calls = zip(self.graph.forward + self.graph.backward, self.names, strict=False)
+        return [
+            name
+            for call, name in calls
+            if any(
+                view.block.size >= like.nbytes
+                for view in views((call.args, call.kwargs, call.results))
+            )
+        ]
 
     def check(self, tolerance=1e-5):
         """Outputs, gradients and what is written to `fixed`, relative to each array's largest."""

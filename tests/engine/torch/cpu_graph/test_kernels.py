@@ -1,7 +1,6 @@
 """modtrain's CPU kernels equal PyTorch in float64, and a run through them equals the plain one."""
 
 import random
-import shutil
 
 import numpy as np
 import pytest
@@ -11,38 +10,33 @@ from torch import nn
 
 import modtrain as mx
 from modtrain.callback import Callback, Checkpoint
-from modtrain.engine.torch.cpu_graph.kernels import build, convolution
+from modtrain.engine.torch.cpu_graph.kernels import build, convolution, dense
 from modtrain.engine.torch.runners import policy
 from modtrain.errors import ModtrainWarning
-from tests.engine.torch.cpu_graph.replaying import Replayed, channels_last
+from tests.engine.torch.cpu_graph.replaying import KERNEL_MARKS, Replayed, channels_last
 from tests.models import assert_same_weights, batch, cpus, ready, samples, train
 from tests.modes import modes
 
-pytestmark = [
-    pytest.mark.once,
-    pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning"),
-    pytest.mark.skipif(
-        not (build.is_supported() and shutil.which("g++")), reason="needs Linux, AVX2 and g++"
-    ),
-]
+pytestmark = KERNEL_MARKS
+
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 
-@pytest.fixture(params=[("own", 1), ("own", 3), ("wide", 2)], ids=str)
-def machine(request, monkeypatch):
-    """A number of threads, and this CPU's vectors or those of AVX-512, each as two of AVX2."""
-    vectors, threads = request.param
-    if vectors == "wide":
-        monkeypatch.setattr(build, "_target", lambda: "-DLANES=16 -mavx2 -mfma")
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    yield
-    torch.set_num_threads(before)
-
-
-def convolved(images, channels, size, filters, window, bias=True, make=channels_last, **options):
-    tensors = [make(images, channels, *size), make(filters, channels, *window)]
-    tensors += [torch.randn(filters)] * bias
-    return Replayed(lambda *x: (F.conv2d(*x, **options),), tensors).check()
+def convolved(
+    images,
+    channels,
+    size,
+    filters,
+    window,
+    bias=True,
+    make=channels_last,
+    dtype=torch.float32,
+    **options,
+):
+    depth = channels // options.get("groups", 1)
+    tensors = [make(images, channels, *size), make(filters, depth, *window)]
+    tensors = [each.to(dtype) for each in tensors + [torch.randn(filters)] * bias]
+    return Replayed(lambda *x: (F.conv2d(*x, **options),), tensors).check(TOLERANCES[dtype])
 
 
 def methods(found):
@@ -72,6 +66,33 @@ def test_winograds_convolution_on_any_geometry(method, machine, monkeypatch):
         channels, filters = 16 * draw(1, 5), 16 * draw(1, 5)
         found = convolved(draw(1, 5), channels, size, filters, (3, 3), draw(0, 1), padding=padding)
         assert methods(found) == [method] * 3
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("method", ["depthwise", "product"])
+def test_the_other_convolutions_on_any_geometry(method, dtype, machine, monkeypatch):
+    monkeypatch.setattr(convolution, "choose", lambda *_: "product")
+    draw = random.Random(0).randint
+    for _ in range(20):
+        window, channels = (draw(1, 5), draw(1, 5)), draw(16, 50)
+        options = {"stride": (draw(1, 3), draw(1, 3)), "padding": (draw(0, 3), draw(0, 3))}
+        options |= {"groups": channels} if method == "depthwise" else {}
+        sizes = draw(1, 4), channels, [side + draw(0, 9) for side in window]
+        filters, make = options.get("groups", draw(1, 40)), [channels_last, torch.randn][draw(0, 1)]
+        found = convolved(*sizes, filters, window, draw(0, 1), make, dtype, **options)
+        assert not any("aten.convolution" in name for name in found.names)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_large_product_goes_to_onednn_where_blas_is_slow(is_slow, monkeypatch):
+    def function(x, weight, bias, other):
+        return F.linear(x, weight, bias), torch.addmm(bias, x, other), x.T @ x
+
+    monkeypatch.setattr(dense, "has_slow_blas", lambda: is_slow)
+    shapes = [(600, 300), (200, 300), (200,), (300, 200)]
+    found = Replayed(function, [torch.randn(shape) for shape in shapes]).check()
+    forward = [name for name, _ in found.step.forward_calls]
+    assert sum("convolution" in name for name in forward) == (3 if is_slow else 0)
 
 
 def test_an_output_whose_window_holds_only_zeros_is_exactly_zero(monkeypatch):
@@ -126,7 +147,7 @@ def test_dense_layers_of_any_size(machine):
         rows, inputs, hidden, outputs = draw(8, 300), draw(1, 150), draw(8, 100), draw(8, 40)
         shapes = [(rows, inputs), (hidden, inputs), (hidden,), (outputs, hidden)]
         found = Replayed(function, [torch.randn(shape) for shape in shapes]).check()
-        assert sorted(found.names) == ["dense::product"] * 6 + ["dense::sum_of_rows"]
+        assert found.names.count("dense::product") == len(found.names) - 1 == 6
 
 
 AROUND_A_PRODUCT = {
@@ -149,102 +170,35 @@ def test_a_product_takes_in_only_what_it_may(name):
     Replayed(AROUND_A_PRODUCT[name], [torch.randn(20, 20), torch.randn(20, 20)]).check()
 
 
-def also_returned(norm, x, other):
-    return (y := norm(x)), y.relu()
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_layer_norm_on_any_shape(machine, dtype):
+    def function(x, gamma, beta):
+        return (F.layer_norm(x * 2, gamma.shape, gamma, beta),)
+
+    for shape, axes in [((1, 7), 1), ((200, 40), 1), ((3, 5, 193), 1), ((70, 4, 9), 2)]:
+        varied = [(torch.randn(shape) + 1).to(dtype), *torch.randn(2, *shape[-axes:])]
+        found = Replayed(function, varied).check(TOLERANCES[dtype])
+        assert {"layer_norm::forward", "layer_norm::backward"} <= {*found.names}
 
 
-def read_again(norm, x, other):
-    return ((y := norm(x)) + other).relu() * y, other
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_attention_on_any_shape_and_mask(machine, dtype):
+    draw = random.Random(0)
+    for kind in ["plain", "causal", "masked", "biased"] * 3:
+        batch, heads, queries, keys, features = (draw.randint(2, n) for n in (3, 3, 70, 70, 70))
+        mask = torch.randn(draw.choice([1, batch]), 1, queries, keys).to(dtype)
+        if kind == "masked":
+            mask[mask < 0] = mask[:, :, 0] = -torch.inf  # The first query sees nothing.
 
+        def function(*arrays, kind=kind):
+            *by_token, mask = arrays
+            options = {"causal": {"is_causal": True}, "plain": {"scale": 0.2}}.get(kind)
+            by_head = (each.transpose(1, 2) for each in by_token)
+            return (F.scaled_dot_product_attention(*by_head, **options or {"attn_mask": mask}),)
 
-def sum_changed_meanwhile(norm, x, other):
-    y, term = norm(x), other * 1
-    return y + term.mul_(3), term
-
-
-def data_changed_meanwhile(norm, x, other):
-    y = norm(data := x.detach() * 1)
-    data.zero_()
-    return (y.detach().relu() * x + norm(other),)
-
-
-# Each with the calls of ATen's that are left over the whole array, in the forward pass.
-AROUND_BATCH_NORM = {
-    "alone": (lambda norm, x, other: (norm(x), other), []),
-    "relu": (lambda norm, x, other: (norm(x).relu(), other), []),
-    "sum": (lambda norm, x, other: (other + norm(x),), []),
-    "block": (lambda norm, x, other: ((norm(x) + other).relu(),), []),
-    "in place": (lambda norm, x, other: (norm(x).add_(other).relu_(),), []),
-    "into the other": (lambda norm, x, other: ((other * 2).add_(norm(x)).relu_(),), ["mul"]),
-    "two branches": (lambda norm, x, other: ((norm(x) + norm(other)).relu(),), []),
-    "two blocks": (
-        lambda norm, x, other: ((norm(y := (norm(x) + other).relu()) + y).relu(),),
-        [],
-    ),
-    "sum after relu": (lambda norm, x, other: (norm(x).relu() + other,), ["add"]),
-    "two sums": (lambda norm, x, other: (norm(x) + other + x,), ["add"]),
-    "scaled sum": (lambda norm, x, other: (norm(x).add(other, alpha=2),), ["add"]),
-    "broadcast sum": (lambda norm, x, other: (norm(x) + other[:1],), ["add"]),
-    "twice itself": (lambda norm, x, other: ((y := norm(x)) + y, other), ["add"]),
-    "part": (lambda norm, x, other: (norm(x)[1:].relu(), other), ["relu"]),
-    "threshold": (lambda norm, x, other: (F.threshold(norm(x), 0.5, 0), other), ["threshold"]),
-    "also returned": (lambda *given: (*also_returned(*given), given[2]), ["relu"]),
-    "read again": (read_again, ["add", "relu", "mul"]),
-    "sum changed meanwhile": (sum_changed_meanwhile, ["mul", "mul_"]),
-    "data changed meanwhile": (data_changed_meanwhile, ["mul", "zero_", "relu", "mul"]),
-}
-
-
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", AROUND_BATCH_NORM)
-def test_batch_norm_takes_in_what_it_may_and_no_more(name, training):
-    model, left = AROUND_BATCH_NORM[name]
-
-    def function(x, other, gamma, beta, mean, var):
-        return model(lambda y: F.batch_norm(y, mean, var, gamma, beta, training), x, other)
-
-    varied = [channels_last(4, 5, 3, 6), channels_last(4, 5, 3, 6), *torch.randn(2, 5)]
-    found = Replayed(function, varied, [torch.randn(5), torch.rand(5) + 0.5]).check()
-    whole = [call for call in found.graph.forward if call.results[0].size > 5]
-    others = [call.op for call in whole if not isinstance(call.op, build.CppKernel)]
-    assert [op.overloadpacket.__name__ for op in others] == left
-
-
-def test_the_gradient_of_a_residual_block_is_one_call_for_each_batch_norm():
-    def function(x, other):
-        model = AROUND_BATCH_NORM["two blocks"][0]
-        return model(lambda y: F.batch_norm(y, None, None, training=True), x, other)
-
-    found = Replayed(function, [channels_last(4, 5, 3, 6), channels_last(4, 5, 3, 6)]).check()
-    names = [name for name, _ in found.step.backward_calls]
-    assert names.count("batch_norm::gradients") == 2
-    assert not any("add" in name or "threshold" in name for name in names)
-
-
-@pytest.mark.parametrize(
-    "shape", [(7, 3), (64, 200), (5, 1, 77), (33, 16, 21, 10), (2, 3, 4, 5, 6)]
-)
-def test_batch_norm_on_any_shape(machine, shape):
-    def function(x, gamma, beta, mean, var):
-        return (F.batch_norm(x, mean, var, gamma, beta, True, 0.3).relu(),)
-
-    varied = [channels_last(*shape), *torch.randn(2, shape[1])]
-    found = Replayed(function, varied, [*torch.rand(2, shape[1])]).check()
-    assert sum(name.startswith("batch_norm::") for name in found.names) == 3
-
-
-def test_a_large_mean_does_not_swamp_the_variance():
-    def function(weight, x, mean, var):
-        return (weight * 2, F.batch_norm(x, mean, var, None, None, True, 1.0) * weight * 0)
-
-    fixed = [channels_last(16, 4, 20, 20) + 1e4, *torch.rand(2, 4)]
-    assert "batch_norm::statistics" in Replayed(function, [torch.randn(1)], fixed).check().names
-
-
-def test_a_nan_passes_the_relu_and_stays_in_its_channel():
-    (data := channels_last(4, 3, 5, 5))[1, 1, 2, 2] = torch.nan
-    found = Replayed(lambda x: (F.batch_norm(x, None, None, training=True).relu(),), [data])
-    assert found.check().step.forward()[0].isnan().sum((0, 2, 3)).tolist() == [0, 100, 0]
+        varied = [torch.randn(batch, n, heads, features).to(dtype) for n in (queries, keys, keys)]
+        found = Replayed(function, varied, [mask]).check(TOLERANCES[dtype])
+        assert {"attention::forward", "attention::backward"} <= {*found.names}
 
 
 IMAGE = (3, 12, 12)
@@ -300,7 +254,7 @@ ALL_KERNELS = {
     "winograd_2x2::forward",
     "dense::product",
     "batch_norm::statistics",
-    "batch_norm::normalise",
+    "loop::loop",
 }
 
 
@@ -397,7 +351,7 @@ def test_a_damaged_build_is_made_again_and_then_needs_no_compiler(cache, monkeyp
     def build_in(folder):
         monkeypatch.setenv("MODTRAIN_CACHE", str(folder))
         build._load.cache_clear()
-        build.build(["batch_norm"])
+        build.build([build.Source.of("batch_norm")])
         (built,) = folder.iterdir()
         return built
 
@@ -412,4 +366,4 @@ def test_a_damaged_build_is_made_again_and_then_needs_no_compiler(cache, monkeyp
 def test_they_run_where_the_cache_cannot_be_written(cache):
     cache.write_text("a file, where the folder should be")
     found = Replayed(lambda x: (F.batch_norm(x, None, None, training=True),), [torch.randn(8, 3)])
-    assert "batch_norm::normalise" in found.check().names
+    assert "batch_norm::statistics" in found.check().names

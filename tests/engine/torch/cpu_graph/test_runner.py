@@ -108,10 +108,10 @@ def test_values_that_are_never_live_together_share_their_memory():
 
 def test_a_graph_whose_memory_was_given_back_keeps_its_outputs_and_runs_again(monkeypatch):
     monkeypatch.setattr(runner, "_WORTH_RELEASING", 0)
-    found = Replayed(lambda x: (x.exp().sin(),), [data := torch.randn(4096)]).check()
+    found = Replayed(lambda x: (x.cos().sin(),), [data := torch.randn(4096)]).check()
     (output,) = found.step.forward()
     found.step.release()
-    assert torch.equal(output, data.exp().sin())
+    assert torch.equal(output, data.cos().sin())
     if sys.platform == "linux":
         assert not any(found.step._arena._memory[:])
     found.check()

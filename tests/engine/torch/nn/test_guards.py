@@ -123,7 +123,7 @@ UNTRACEABLE = {
     "net.extra.forward = lambda x: x * random.random()": "Python's generator",
     "net.extra.forward = lambda x: x * np.random.rand()": "cannot trace",
     "net.extra.forward = lambda x: x if x.sum() > 0 else -x": "cannot trace <lambda>",
-    "net.extra.forward = lambda x: x + x[x > 0].sum() / 99": "depends on values",
+    "net.extra.forward = lambda x: x + x.nonzero().sum() / 999": "depends on values",
     "net.extra.forward = lambda x: setattr(net, 'beta', net.beta + 1) or x / net.beta": "'beta'",
     "net.extra.forward = lambda x, f=cache(lambda: torch.rand(())): x * f()": "lru_cache",
     "SHIFT.requires_grad_(); kept.append(SHIFT)": "requires a gradient",
@@ -219,7 +219,11 @@ def test_a_patch_of_pytorch_applies(owner, name, other, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "edit", ["SHIFT = torch.rand(8, device=device)", "net.last.bias.data = net.last.bias.data / 2"]
+    "edit",
+    [
+        "SHIFT = torch.rand(8, device=device)",
+        "kept.append(net.last.bias.data); net.last.bias.data = kept[-1] / 2",
+    ],
 )
 def test_a_tensor_that_is_replaced_at_every_step_keeps_its_graph(edit):
     run = assert_same_runs(dict.fromkeys(range(4, 12), edit), 12)

@@ -1,100 +1,99 @@
-"""Batch normalisation through batch_norm.cpp, with the sums and ReLUs that it can take in."""
+"""Batch normalisation as loops, which take in the sums and the activations around them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..graph import OpCall, View
-from .build import CppKernel
-from .layout import is_plain, is_relu, relu_gradient, with_channels_last
-
-aten = torch.ops.aten
-
-_STATISTICS = CppKernel("batch_norm", "statistics")
-_NORMALISE = CppKernel("batch_norm", "normalise", overwrites={0: "data"})
-_GRADIENTS = CppKernel("batch_norm", "gradients", overwrites={0: "data", 3: "grad"})
+from .build import CppKernel, Source
+from .expressions import Assignment, Term, expression
+from .layout import as_channels_last, filling_channels_last
+from .loops import Loop
 
 
-def forward(call: OpCall) -> list[OpCall] | None:
+def forward(call: OpCall) -> list[OpCall | Loop] | None:
     given = call.arguments()
     data, running = given["input"], (given["running_mean"], given["running_var"])
-    if not all(view.is_channels_last for view in (data, *running) if view):
-        return None
-    extent = _extent(data)
     output, mean, inverse_std = call.results
+    if not _suits(data, *running, given["weight"], given["bias"]) or output is None:
+        return None
+    calls: list[OpCall | Loop] = []
+    scale, shift = (View.fresh(data.shape[1:2]) for _ in range(2))
     if given["training"]:
-        rates = {"eps": float(given["eps"]), "momentum": float(given["momentum"])}
-        operands = {"extent": extent, "data": data, **rates}
-        calls = [OpCall(_STATISTICS, (), operands, (mean, inverse_std, *running))]
+        if any(each and each.dtype is not scale.dtype for each in (mean, *running)):
+            return None
+        operands = {"extent": (data.size // scale.size, scale.size), "data": data}
+        operands |= {"eps": float(given["eps"]), "momentum": float(given["momentum"])}
+        kernel = CppKernel(Source.of("batch_norm", data.dtype), "statistics")
+        calls.append(OpCall(kernel, (), operands, (mean, inverse_std, *running)))
+        factor: Term = inverse_std  # type: ignore[assignment]
     else:
-        mean, inverse_std = running[0], View.fresh(running[1].shape)
-        calls = [
-            OpCall(aten.add.Tensor, (running[1], given["eps"]), results=(inverse_std,)),
-            OpCall(aten.rsqrt_.default, (inverse_std,), results=(inverse_std,)),
-        ]
-    operands = {"extent": extent, "data": data, "mean": mean, "inverse_std": inverse_std}
-    operands |= {"gamma": given["weight"], "beta": given["bias"], "addend": None, "rectify": False}
-    return [*calls, *with_channels_last(OpCall(_NORMALISE, (), operands, (output,)))]
+        mean = running[0]
+        factor = expression(
+            "1 / square_root({var} + {eps})", var=running[1], eps=float(given["eps"])
+        )
+    assert mean is not None
+    for_channels = {
+        scale: expression("{factor} * {gamma}", factor=factor, gamma=given["weight"] or 1.0),
+        # A copy, as the backward pass may compute the output again, whatever has become of beta.
+        shift: given["bias"] or 0.0,
+    }
+    own = {"x": data} | _by_channel(data, mean=mean, scale=scale, shift=shift)
+    after, output = filling_channels_last(output)
+    value = expression("({x} - {mean}) * {scale} + {shift}", **own)
+    return [*calls, Loop(scale.size, for_channels), _loop(output, value), *after]
 
 
-def backward(call: OpCall) -> list[OpCall] | None:
+def backward(call: OpCall) -> list[OpCall | Loop] | None:
     given = call.arguments()
-    if not (given["train"] and (data := given["input"]).is_channels_last):
+    data, inverse_std = given["input"], given["save_invstd"]
+    if not (given["train"] and _suits(data, given["weight"])):
         return None
-    operands = {"extent": _extent(data), "grad": given["grad_out"]}
-    operands |= {"addend": None, "rectified": None, "data": data}
-    operands |= {"mean": given["save_mean"], "inverse_std": given["save_invstd"]}
-    operands |= {"gamma": given["weight"]}
-    return with_channels_last(OpCall(_GRADIENTS, (), operands, (*call.results, None)))
-
-
-def fused(first: OpCall, second: OpCall, is_needed: Callable[[], bool]) -> OpCall | None:
-    """One call for both, if there is one. `second` is the next to touch the result of `first`.
-
-    `is_needed` says whether anything after `second` reads that result.
-    """
-    link = first.results[0]
-    if first.op is _NORMALISE and not first.kwargs["rectify"]:
-        if is_relu(second) and second.args[0] == link:
-            return None if is_needed() else _also(first, second, rectify=True)
-        if first.kwargs["addend"] is None and (addend := _added_to(link, second)):
-            return None if is_needed() else _also(first, second, addend=addend)
-    if second.op is not _GRADIENTS or second.kwargs["grad"] != link:
-        return None
-    if second.kwargs["rectified"] is None:
-        if (rectified := relu_gradient(first)) and is_plain(first):
-            operands = second.kwargs | {"grad": first.args[0], "rectified": rectified}
-            return OpCall(_GRADIENTS, (), operands, (*second.results[:3], link))
-    elif second.kwargs["addend"] is None and _is_sum(first) and not is_needed():
-        grad, addend = first.args
-        return replace(second, kwargs=second.kwargs | {"grad": grad, "addend": addend})
-    return None
-
-
-def _also(normalise: OpCall, then: OpCall, **more: Any) -> OpCall | None:
-    if not is_plain(then) or normalise.kwargs["data"].block in then.written:
-        return None
-    return OpCall(_NORMALISE, (), normalise.kwargs | more, then.results)
-
-
-def _added_to(term: View | None, call: OpCall) -> View | None:
-    """The other term, if `call` adds a separate array to `term`."""
-    if term is None or not _is_sum(call) or term not in call.args:
-        return None
-    other = call.args[call.args[0] == term]
-    return None if other.block is term.block else other
-
-
-def _is_sum(call: OpCall) -> bool:
-    return (
-        call.op in (aten.add.Tensor, aten.add_.Tensor)
-        and all(isinstance(term, View) for term in call.args)
-        and call.arguments()["alpha"] == 1
-        and is_plain(call)
+    data_grad, gamma_grad, beta_grad = call.results
+    before, grad = as_channels_last(given["grad_out"])
+    total, product, scale, offset, slope = (View.fresh(data.shape[1:2]) for _ in range(5))
+    own = _by_channel(data, mean=given["save_mean"], total=total, product=product)
+    own |= _by_channel(data, scale=scale, offset=offset, slope=slope)
+    centred = expression("{x} - {mean}", x=data, mean=own["mean"])
+    sums = (
+        _loop(own["total"], grad),
+        _loop(own["product"], expression("{g} * {x}", g=grad, x=centred)),
     )
 
+    terms: dict[str, Any] = {"inverse_std": inverse_std, "share": total.size / data.size}
+    of_gamma = expression("{product} * {inverse_std}", product=product, inverse_std=inverse_std)
+    for_channels: dict[View | None, Any] = {
+        gamma_grad: of_gamma,
+        beta_grad: total,
+        scale: expression(
+            "{inverse_std} * {gamma}", inverse_std=inverse_std, gamma=given["weight"] or 1.0
+        ),
+        offset: expression("{total} * {share}", total=total, share=terms["share"]),
+        slope: expression("{of_gamma} * {inverse_std} * {share}", of_gamma=of_gamma, **terms),
+    }
+    calls: list[OpCall | Loop] = [
+        *before,
+        *sums,
+        Loop(total.size, {v: t for v, t in for_channels.items() if v}),
+    ]
+    if data_grad is None:
+        return calls
+    after, data_grad = filling_channels_last(data_grad)
+    factors = {name: own[name] for name in ("scale", "offset", "slope")}
+    value = expression("({g} - {offset} - {x} * {slope}) * {scale}", g=grad, x=centred, **factors)
+    return [*calls, _loop(data_grad, value), *after]
 
-def _extent(data: View) -> tuple[int, int]:
-    return data.size // data.shape[1], data.shape[1]
+
+def _suits(data: View, *for_channels: View | None) -> bool:
+    has_rows = 1 < data.shape[1] < data.size
+    return has_rows and all(view.is_channels_last for view in (data, *for_channels) if view)
+
+
+def _by_channel(data: View, **arrays: View) -> dict[str, View]:
+    strides = tuple(int(axis == 1) for axis in range(len(data.shape)))
+    return {name: replace(view, shape=data.shape, strides=strides) for name, view in arrays.items()}
+
+
+def _loop(result: View, value: Term) -> Loop:
+    loop = Loop.of(Assignment(result, value))
+    assert loop is not None
+    return loop

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +27,9 @@ _FLAGS = (
 )
 _TARGETS = {
     "AVX2": "-DLANES=8 -mavx2 -mfma",
-    "AVX512": "-DLANES=16 -mavx512f -mfma -mprefer-vector-width=512",
+    "AVX512": "-DLANES=16 -mavx512bw -mavx512vl -mavx512dq -mfma -mprefer-vector-width=512",
 }
+_FOLDER = Path(__file__).parent / "csrc"
 _SEAL = hashlib.sha256().digest_size
 
 
@@ -36,14 +37,31 @@ def is_supported() -> bool:
     return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in _TARGETS
 
 
+class Source(NamedTuple):
+    """C++ that may include what is in csrc/."""
+
+    name: str
+    text: str
+
+    @classmethod
+    def of(cls, name: str, dtype: torch.dtype = torch.float32) -> "Source":
+        """A file there, for arrays of this type."""
+        return cls(name, f'#define ELEMENT {element(dtype)}\n#include "{name}.cpp"\n')
+
+
+def element(dtype: torch.dtype) -> str:
+    """Its name in csrc/elements.h."""
+    return str(dtype).removeprefix("torch.")
+
+
 class CppKernel(Kernel):
-    """The `function` in `source`.cpp."""
+    """The `function` in `source`."""
 
     def __init__(
-        self, source: str, function: str, overwrites: Mapping[int, str] | None = None
+        self, source: Source, function: str, overwrites: Mapping[int, str] | None = None
     ) -> None:
         self.source, self._function = source, function
-        self.name, self.overwrites = f"{source}::{function}", overwrites or {}
+        self.name, self.overwrites = f"{source.name}::{function}", overwrites or {}
 
     def bind(self, values: list[Any]) -> Callable[[], Any]:
         function = getattr(_load(self.source, target=_target()), self._function)
@@ -51,9 +69,9 @@ class CppKernel(Kernel):
         return partial(function, *map(_argument, values))
 
 
-def build(sources: Iterable[str]) -> None:
+def build(sources: Iterable[Source]) -> None:
     """Have these ready, or raise an error that says why not."""
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(partial(_load, target=_target()), sources))
 
 
@@ -75,19 +93,20 @@ def _argument(value: Any) -> Any:
 
 
 @cache
-def _load(name: str, *, target: str) -> ctypes.CDLL:
-    source, flags = Path(__file__).parent / "csrc" / f"{name}.cpp", f"{_FLAGS} {target}"
+def _load(source: Source, *, target: str) -> ctypes.CDLL:
+    (name, text), flags = source, f"{_FLAGS} {target}"
+    included = [*_FOLDER.glob("*.h"), *_FOLDER.glob(f"{name}.cpp")]
     # A home folder may be shared with a container that has another C library.
-    texts = (path.read_text() for path in (source, *sorted(source.parent.glob("*.h"))))
-    recipe = "".join((*texts, flags, *platform.libc_ver()))
+    recipe = "".join((text, *map(Path.read_text, sorted(included)), flags, *platform.libc_ver()))
     cached = _cache_folder() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     with suppress(OSError):
         # Loading half a library, such as an interrupted copy leaves, would crash the process.
         if (stored := cached.read_bytes()) == _sealed(stored[:-_SEAL]):
             return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, cached.name)
-        _compile([*flags.split(), str(source), "-o", str(built)])
+        built, written = Path(folder, cached.name), Path(folder, "source.cpp")
+        written.write_text(text)
+        _compile([*flags.split(), f"-I{_FOLDER}", str(written), "-o", str(built)])
         with suppress(OSError):
             cached.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(cached) as file:

@@ -1,13 +1,18 @@
-"""Small matrix products through dense.cpp, with the ReLU after them or its gradient."""
+"""Which library each matrix product gets. Small ones go through dense.cpp, with their ReLU."""
 
-from collections.abc import Callable
+import math
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
-from ..graph import OpCall, View
-from .build import CppKernel
-from .layout import is_plain, is_relu, relu_gradient
+import torch
 
-_PRODUCT = CppKernel("dense", "product")
-_SUM_OF_ROWS = CppKernel("dense", "sum_of_rows")
+from ..graph import OpCall, View, views
+from .build import CppKernel, Source
+
+aten = torch.ops.aten
+
+_PRODUCT = CppKernel(Source.of("dense"), "product")
 
 # With fewer rows, packing the right-hand matrix takes longer than multiplying by it.
 _FEWEST_ROWS = 8
@@ -25,40 +30,87 @@ def product(call: OpCall) -> list[OpCall] | None:
         return None
     if bias and not (bias.shape == (columns,) and bias.is_channels_last):
         return None
-    is_small = left.size <= _LARGEST_LEFT and left.size * columns <= _MOST_MULTIPLICATIONS
-    if not is_small or left.shape[0] < _FEWEST_ROWS:
+    if output.dtype is not torch.float32 or left.shape[0] < _FEWEST_ROWS:
         return None
+    if left.size > _LARGEST_LEFT or left.size * columns > _MOST_MULTIPLICATIONS:
+        return _through_onednn(left, right, bias, output) if has_slow_blas() else None
     operands = {"left_is": (*left.shape, *left.strides), "left": left}
     operands |= {"right_is": (*right.shape, *right.strides), "right": right}
     operands |= {"bias": bias, "rectify": False, "rectified": None}
     return [OpCall(_PRODUCT, (), operands, call.results)]
 
 
-def total(call: OpCall) -> list[OpCall] | None:
-    """For `sum` over all axes but the channels'."""
-    data, axes, (output,) = call.args[0], call.arguments()["dim"], call.results
-    if len(data.shape) < 2 or sorted(axes or ()) != [0, *range(2, len(data.shape))]:
-        return None
-    if output is None or output.dtype is not data.dtype or not data.is_channels_last:
-        return None
-    return [sum_of_rows(data, output)]
+def multiplying(left: View, right: View, bias: View | None, output: View) -> list[OpCall]:
+    op, args = (aten.addmm.default, (bias,)) if bias else (aten.mm.default, ())
+    return product(call := OpCall(op, (*args, left, right), results=(output,))) or [call]
 
 
-def sum_of_rows(data: View, sums: View) -> OpCall:
-    operands = {"rows": data.size // sums.size, "columns": sums.size, "data": data}
-    return OpCall(_SUM_OF_ROWS, (), operands, (sums,))
+def transposed(matrix: View) -> View:
+    return replace(matrix, shape=matrix.shape[::-1], strides=matrix.strides[::-1])
 
 
-def fused(first: OpCall, second: OpCall, is_needed: Callable[[], bool]) -> OpCall | None:
+@cache
+def has_slow_blas() -> bool:
+    """MKL uses AVX-512 on Intel's processors alone, and oneDNN on any."""
+    has_wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_wide_vectors and "GenuineIntel" not in Path("/proc/cpuinfo").read_text()
+
+
+def has_an_epilogue(call: OpCall) -> bool:
+    """Whether it is a product that can still take in a ReLU."""
+    return call.op is _PRODUCT and not (call.kwargs["rectify"] or call.kwargs["rectified"])
+
+
+def fused(first: OpCall, second: OpCall) -> OpCall | None:
     """A product that also does the ReLU, or the ReLU's gradient, that reads it."""
-    if first.op is not _PRODUCT or first.kwargs["rectify"] or first.kwargs["rectified"]:
+    (link,) = views(first.results)
+    arrays = views((second.args, second.results))
+    is_alike = all(replace(each, block=link.block, offset=link.offset) == link for each in arrays)
+    if second.args[:1] != (link,) or not is_alike:
         return None
-    if second.args[:1] != first.results or not is_plain(second):
-        return None
-    if is_relu(second):
+    if second.op in (aten.relu.default, aten.relu_.default):
         more: dict[str, bool | View] = {"rectify": True}
-    elif (gate := relu_gradient(second)) and gate.block is not second.args[0].block:
-        more = {"rectified": gate}
+    elif second.op is aten.threshold_backward.default and second.args[1:] != (link, 0):
+        more = {"rectified": second.args[1]} if second.args[2] == 0 else {}
     else:
         return None
-    return None if is_needed() else OpCall(_PRODUCT, (), first.kwargs | more, second.results)
+    return OpCall(_PRODUCT, (), first.kwargs | more, second.results) if more else None
+
+
+def _through_onednn(
+    left: View, right: View, bias: View | None, output: View
+) -> list[OpCall] | None:
+    """As a convolution of 1 x 1 or as one of its gradients, whichever reads both as they lie."""
+
+    def pixels(matrix: View) -> View:
+        rows, columns = matrix.shape
+        images = math.gcd(rows, 32)  # Threads share those out.
+        strides = matrix.size // images, 1, columns, columns
+        return replace(matrix, shape=(images, columns, rows // images, 1), strides=strides)
+
+    def filters(matrix: View) -> View:
+        columns = matrix.shape[1]
+        return replace(matrix, shape=(*matrix.shape, 1, 1), strides=(columns, 1, columns, columns))
+
+    def gradient(*operands: View, results: tuple[View | None, ...]) -> list[OpCall]:
+        args = *operands, None, *plain, [each is not None for each in results]
+        return [OpCall(aten.convolution_backward.default, args, results=results)]
+
+    plain = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+    if left.is_channels_last and transposed(right).is_channels_last:
+        args = pixels(left), filters(transposed(right)), bias, *plain
+        return [OpCall(aten.convolution.default, args, results=(pixels(output),))]
+    if not right.is_channels_last:
+        return None
+    # Of the operand whose gradient is wanted, only the shape is read. So the result stands for it.
+    if left.is_channels_last:
+        result = pixels(output)
+        calls = gradient(pixels(left), result, filters(right), results=(result, None, None))
+    elif transposed(left).is_channels_last:
+        result = filters(output)
+        calls = gradient(
+            pixels(transposed(left)), pixels(right), result, results=(None, result, None)
+        )
+    else:
+        return None
+    return calls + [OpCall(aten.add_.Tensor, (output, bias), results=(output,))] * bool(bias)

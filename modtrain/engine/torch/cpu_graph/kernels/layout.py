@@ -1,4 +1,4 @@
-"""What the kernels ask of the calls that they replace: float32, with the channels last."""
+"""What the kernels ask of the calls that they replace: their types, with the channels last."""
 
 import torch
 
@@ -7,33 +7,25 @@ from ..graph import OpCall, View, views
 aten = torch.ops.aten
 
 
-def is_float32(call: OpCall) -> bool:
-    """Whether all of its operands are, and none is empty."""
-    return all(view.dtype is torch.float32 and view.size for view in views(call.args))
-
-
-def is_plain(call: OpCall) -> bool:
-    """Whether an element-wise call's arrays all have one shape, and the kernels' layout."""
-    arrays = list(views((call.args, call.results)))
-    alike = all(each.is_channels_last and each.shape == arrays[0].shape for each in arrays)
-    return alike and is_float32(call)
-
-
-def is_relu(call: OpCall) -> bool:
-    return call.op in (aten.relu.default, aten.relu_.default)
-
-
-def relu_gradient(call: OpCall) -> View | None:
-    """The ReLU's output, if `call` takes a gradient back through one."""
-    is_one = call.op is aten.threshold_backward.default and call.args[2] == 0
-    return call.args[1] if is_one else None
+def is_supported_type(call: OpCall) -> bool:
+    """Whether all of its arrays are float32 or bfloat16, and no operand is empty."""
+    operands = list(views((call.args, call.kwargs)))
+    types = {view.dtype for view in (*operands, *views(call.results))}
+    return types <= {torch.float32, torch.bfloat16} and all(view.size for view in operands)
 
 
 def as_channels_last(view: View) -> tuple[list[OpCall], View]:
     """`view` or a copy of it, and the call that makes the copy."""
     if view.is_channels_last:
         return [], view
-    return [_copy(copy := View.fresh(view.shape), view)], copy
+    return [copying(copy := View.fresh(view.shape, view.dtype), view)], copy
+
+
+def filling_channels_last(result: View) -> tuple[list[OpCall], View]:
+    """`result` or an array to stand in for it, and the call that then fills `result`."""
+    if result.is_channels_last:
+        return [], result
+    return [copying(result, stand_in := View.fresh(result.shape, result.dtype))], stand_in
 
 
 def with_channels_last(call: OpCall) -> list[OpCall]:
@@ -44,11 +36,11 @@ def with_channels_last(call: OpCall) -> list[OpCall]:
             copies, operands[name] = as_channels_last(value)
             before += copies
     for number, result in enumerate(call.results):
-        if result and not result.is_channels_last:
-            results[number] = stand_in = View.fresh(result.shape)
-            after.append(_copy(result, stand_in))
+        if result:
+            copies, results[number] = filling_channels_last(result)
+            after += copies
     return [*before, OpCall(call.op, (), operands, tuple(results)), *after]
 
 
-def _copy(target: View, source: View) -> OpCall:
+def copying(target: View, source: View) -> OpCall:
     return OpCall(aten.copy_.default, (target, source), results=(target,))

@@ -1,8 +1,6 @@
-// Batch normalisation with the sum and the ReLU around it, on channels-last float32 arrays.
-//
-// These are bound by memory, so each reads and writes its arrays as few times as it can. Any
-// pointer that stands for an optional part may be null.
+// The statistics of batch normalisation, from one pass over a channels-last array of type ELEMENT.
 
+#include "elements.h"
 #include "sums.h"
 
 struct Extent {
@@ -21,16 +19,11 @@ struct Table : Extent {
     }
 
     long start(long chunk) const { return min(chunk * CHUNK, rows) * width; }
-
-    // Repeats a row's first pixel over the rest of it.
-    void spread(float* row) const {
-        for (long c = channels; c < width; ++c) row[c] = row[c - channels];
-    }
 };
 
 }  // namespace
 
-extern "C" void statistics(const Extent* extent, const float* data, double eps, double momentum,
+extern "C" void statistics(const Extent* extent, const ELEMENT* data, double eps, double momentum,
                            float* mean, float* inverse_std, float* running_mean,
                            float* running_var) {
     const Table t(*extent);
@@ -42,11 +35,11 @@ extern "C" void statistics(const Extent* extent, const float* data, double eps, 
 #pragma omp for schedule(static) nowait
         for (long chunk = 0; chunk < t.chunks; ++chunk) {
             // Measured from a chunk's first row, so that a large mean does not swamp the variance.
-            const float *origin = data + t.start(chunk), *end = data + t.start(chunk + 1);
-            for (const float* row = origin; row < end; row += t.width) {
+            const ELEMENT *origin = data + t.start(chunk), *end = data + t.start(chunk + 1);
+            for (const ELEMENT* row = origin; row < end; row += t.width) {
 #pragma omp simd
                 for (long c = 0; c < t.width; ++c) {
-                    const float step = row[c] - origin[c];
+                    const float step = load(row + c) - load(origin + c);
                     first[c] += step;
                     second[c] += step * step;
                 }
@@ -54,8 +47,9 @@ extern "C" void statistics(const Extent* extent, const float* data, double eps, 
             const double count = (end - origin) / t.width;
 #pragma omp simd
             for (long c = 0; c < t.width; ++c) {
-                own_values[c] += count * origin[c] + first[c];
-                own_squares[c] += (count * origin[c] + 2.0 * first[c]) * origin[c] + second[c];
+                const double from = load(origin + c);
+                own_values[c] += count * from + first[c];
+                own_squares[c] += (count * from + 2.0 * first[c]) * from + second[c];
                 first[c] = second[c] = 0;
             }
         }
@@ -69,94 +63,5 @@ extern "C" void statistics(const Extent* extent, const float* data, double eps, 
         if (running_mean) running_mean[c] += momentum * (centre - running_mean[c]);
         if (running_var)
             running_var[c] += momentum * (variance * t.pixels / (t.pixels - 1) - running_var[c]);
-    }
-}
-
-// output = (data - mean) * inverse_std * gamma + beta + addend, and then the ReLU if `rectify`.
-extern "C" void normalise(const Extent* extent, const float* data, const float* mean,
-                          const float* inverse_std, const float* gamma, const float* beta,
-                          const float* addend, long rectify, float* output) {
-    const Table t(*extent);
-    const Scratch<float> centre(t.width), scale(t.width), shift(t.width), nothing(t.width);
-    for (long c = 0; c < t.channels; ++c) {
-        centre[c] = mean[c];
-        scale[c] = inverse_std[c] * (gamma ? gamma[c] : 1);
-        shift[c] = beta ? beta[c] : 0;
-    }
-    t.spread(centre), t.spread(scale), t.spread(shift);
-    const float floor = rectify ? 0 : -__builtin_inff();
-
-#pragma omp parallel for schedule(static) firstprivate(floor)
-    for (long at = 0; at < t.rows * t.width; at += t.width) {
-        const float* more = addend ? addend + at : nothing;
-#pragma omp simd
-        for (long c = 0; c < t.width; ++c) {
-            const float value = (data[at + c] - centre[c]) * scale[c] + shift[c] + more[c];
-            output[at + c] = value < floor ? floor : value;
-        }
-    }
-}
-
-// The gradients of normalising by the batch's own statistics.
-//
-// With `rectified`, the output of a ReLU that followed, they start from `gated`. That is written
-// here, and is grad + addend wherever the ReLU let its input through.
-extern "C" void gradients(const Extent* extent, const float* grad, const float* addend,
-                          const float* rectified, const float* data, const float* mean,
-                          const float* inverse_std, const float* gamma, float* data_grad,
-                          float* gamma_grad, float* beta_grad, float* gated) {
-    const Table t(*extent);
-    const Sums grads(t.width, t.channels), products(t.width, t.channels);
-    const Scratch<float> centre(t.width), nothing(t.width);
-    for (long c = 0; c < t.width; ++c) centre[c] = mean[c % t.channels];
-    const float* start = rectified ? gated : grad;
-
-#pragma omp parallel
-    {
-        const Scratch<float> first(t.width), second(t.width);
-        double *own_grads = grads.own(), *own_products = products.own();
-#pragma omp for schedule(static) nowait
-        for (long chunk = 0; chunk < t.chunks; ++chunk) {
-            for (long at = t.start(chunk); at < t.start(chunk + 1); at += t.width) {
-                if (rectified) {
-                    const float* more = addend ? addend + at : nothing;
-#pragma omp simd
-                    for (long c = 0; c < t.width; ++c) {
-                        const float value = grad[at + c] + more[c];
-                        gated[at + c] = rectified[at + c] <= 0 ? 0 : value;
-                    }
-                }
-#pragma omp simd
-                for (long c = 0; c < t.width; ++c) {
-                    first[c] += start[at + c];
-                    second[c] += start[at + c] * (data[at + c] - centre[c]);
-                }
-            }
-            for (long c = 0; c < t.width; ++c) {
-                own_grads[c] += first[c];
-                own_products[c] += second[c];
-                first[c] = second[c] = 0;
-            }
-        }
-    }
-
-    const Scratch<float> scale(t.width), offset(t.width), slope(t.width);
-    for (long c = 0; c < t.channels; ++c) {
-        const double of_beta = grads.of(c), of_gamma = products.of(c) * inverse_std[c];
-        if (beta_grad) beta_grad[c] = of_beta;
-        if (gamma_grad) gamma_grad[c] = of_gamma;
-        scale[c] = inverse_std[c] * (gamma ? gamma[c] : 1);
-        offset[c] = of_beta / t.pixels;
-        slope[c] = of_gamma * inverse_std[c] / t.pixels;
-    }
-    if (!data_grad) return;
-    t.spread(scale), t.spread(offset), t.spread(slope);
-
-#pragma omp parallel for schedule(static)
-    for (long at = 0; at < t.rows * t.width; at += t.width) {
-#pragma omp simd
-        for (long c = 0; c < t.width; ++c)
-            data_grad[at + c] =
-                (start[at + c] - offset[c] - (data[at + c] - centre[c]) * slope[c]) * scale[c];
     }
 }

@@ -1,6 +1,5 @@
 // The arithmetic of a fully connected layer so small that BLAS takes as long to set itself up.
 
-#include "sums.h"
 #include "tile.h"
 
 // An array of rows by columns, with its strides.
@@ -11,7 +10,7 @@ struct Matrix {
 namespace {
 
 // Less work than this is done before another thread has woken.
-constexpr long PRODUCTS_WORTH_A_THREAD = 200000, SUMS_WORTH_A_THREAD = 100000;
+constexpr long PRODUCTS_WORTH_A_THREAD = 200000;
 
 // This thread's part of `count` things, if `parts` threads share them and it is number `part`.
 struct Part {
@@ -93,23 +92,4 @@ extern "C" void product(const Matrix* left_is, const float* left, const Matrix* 
                     output[c] = rectified[c] <= 0 ? 0 : output[c];
             }
     }
-}
-
-// The sum of a contiguous matrix's rows: a bias's gradient.
-extern "C" void sum_of_rows(long rows, long columns, const float* data, float* sums) {
-    const Sums totals(columns, columns);
-#pragma omp parallel if (rows * columns > SUMS_WORTH_A_THREAD)
-    {
-        const Scratch<float> partial(columns);
-        double* own = totals.own();
-#pragma omp for schedule(static) nowait
-        for (long first = 0; first < rows; first += CHUNK) {
-            for (long row = first; row < min(first + CHUNK, rows); ++row) {
-#pragma omp simd
-                for (long c = 0; c < columns; ++c) partial[c] += data[row * columns + c];
-            }
-            for (long c = 0; c < columns; ++c) own[c] += partial[c], partial[c] = 0;
-        }
-    }
-    for (long c = 0; c < columns; ++c) sums[c] = totals.of(c);
 }

@@ -2,18 +2,12 @@
 
 #pragma once
 
-#include "basics.h"
+#include "elements.h"
 
-// LANES is given to the compiler. A vector may lie at any float's address.
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-INLINE Vector& vector_at(float* at) { return *reinterpret_cast<Vector*>(at); }
-INLINE Vector vector_at(const float* at) { return *reinterpret_cast<const Vector*>(at); }
-
-// Sums that stay in registers. With their operands, they fill the sixteen of AVX2.
+// Sums that stay in registers. With their operands, they fill the 16 of AVX2, or the 32 of AVX-512.
 template <int V>
 struct Tile {
-    static constexpr int vectors = V, rows = V == 1 ? 8 : 12 / V;
+    static constexpr int vectors = V, rows = V == 1 || LANES == 16 ? 8 : 12 / V;
     Vector sums[rows][V] = {};
 
     // Adds the outer product of one scalar for each row with V vectors, `depth` times.

@@ -1,0 +1,81 @@
+"""A whole step as one executable gives what forward, backward and update do apart."""
+
+import numpy as np
+import optax
+import pytest
+
+import modtrain as mx
+from tests.engine.jax.networks import BATCHES, assert_same, linen_model, nnx_model, values
+from tests.runs import Killed, dies_at
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning"),
+    pytest.mark.usefixtures("quick_jax"),
+]
+
+
+class Apart(mx.mod.Module):
+    def update(self):
+        super().update()
+
+
+class Edits(mx.callback.Callback):
+    """It reads and changes what a fused step keeps to itself."""
+
+    def __init__(self):
+        self.seen, self.were_fused = [], []
+
+    def on_step(self, run):
+        module, (rule,) = run.module, run.optimizers
+        fused = module._engine._fused
+        self.were_fused.append(fused is not None and fused.variables is not None)
+        if run.step == 3:
+            self.seen += values(module).values()
+            rule.momentum, rule.rescale_grad = 0.5, 0.7
+        if run.step == 5:
+            module.set_params({"fc.bias": np.ones(4)}, {}, allow_missing=True)
+            rule.set_lr_mult({"fc.bias": 0.5})
+        if run.step == 7:
+            self.seen += [arrays[0].asnumpy() for arrays in module._exec_group.grad_arrays]
+
+
+@pytest.mark.parametrize(
+    ("make", "optimizer", "settings"),
+    [
+        (linen_model, "sgd", {"wd": 0.1, "clip_gradient": 0.2}),
+        (nnx_model, "adamw", {"wd": 0.1, "epsilon": 1e-3}),
+        (linen_model, optax.inject_hyperparams(optax.sgd)(0.1, 0.9), {}),
+    ],
+    ids=["sgd", "adamw", "optax"],
+)
+def test_whatever_a_script_reads_or_changes_between_steps(make, optimizer, settings):
+    def run(kind):
+        mx.random.seed(0)
+        module = kind(make(batch_norm=True, dropout=0.3), loss="cross_entropy")
+        schedule = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(2, 0.8, base_lr=0.05)}
+        options = {"optimizer": optimizer, "optimizer_params": settings | schedule}
+        history = module.fit(BATCHES[:9], num_epoch=1, callbacks=[edits := Edits()], **options)
+        return module, history, edits
+
+    (found, history, edits), (expected, theirs, watched) = run(mx.mod.Module), run(Apart)
+    assert edits.were_fused == [True] * 7 + [False] * 2 and not any(watched.were_fused)
+    assert_same(found, expected)
+    assert history[0] == pytest.approx(theirs[0])
+    for ours, wanted in zip(edits.seen, watched.seen, strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_run_resumes_bit_for_bit(tmp_path, is_watched):
+    def run(*callbacks):
+        mx.random.seed(0)
+        module = mx.mod.Module(linen_model(batch_norm=True), loss="cross_entropy")
+        watch = [lambda _: module._exec_group.grad_arrays] * is_watched
+        source = mx.io.NDArrayIter(*map(np.concatenate, zip(*BATCHES[:6], strict=True)), 8)
+        options = {"optimizer": "adam", "batch_end_callback": watch, "callbacks": callbacks}
+        module.fit(source, num_epoch=1, **options)
+        return module
+
+    with pytest.raises(Killed):
+        run(mx.callback.Checkpoint(tmp_path, every=1), dies_at(4))
+    assert_same(run(mx.callback.Checkpoint(tmp_path)), run(), 0)
