@@ -55,7 +55,7 @@ def metric_state_dict(metric: Any) -> list[dict[str, Any]]:
         {
             "kind": _kind(member),
             "tallies": tallies(member) if isinstance(member, StreamingMetric) else None,
-            "attributes": attributes(member, skip=["_unread"]),
+            "attributes": attributes(member, skip=["_unread", "_deferred"]),
             **({"state": member.state_dict()} if isinstance(member, TorchMetric) else {}),
         }
         for member in _metrics(metric)

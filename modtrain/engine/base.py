@@ -346,6 +346,11 @@ class DeviceExecutor(ABC):
         """That of the last pass; or before any, the one planned for the first in training."""
 
     @property
+    def unfinished(self) -> tuple[dict[str, Any], LossTerm] | None:
+        """The last step's outputs and loss in the engine's own arrays, if a read would wait."""
+        return None
+
+    @property
     def is_graphed(self) -> bool:
         """Whether the last forward pass was a CUDA graph, whose `results` never move."""
         return False

@@ -9,7 +9,7 @@ On a GPU, MXNet's streams know nothing of torch's, so the host waits at each cha
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -26,6 +26,7 @@ from .base import DeviceExecutor, ExecutionMode, needs_out_grads
 from .replica import Replica
 from .shape_plan import ShapePlan
 from .symbolic import SymbolEngine
+from .threads import one_thread
 
 Arrays = dict[str, Any]
 Pairs = dict[str, tuple[Any, Any]]
@@ -79,11 +80,18 @@ class MXNetEngine(SymbolEngine):
     ) -> DeviceExecutor:
         # All shapes on a device share one copy of the weights and one pool of working memory.
         first = self._first_bound.get(replica)
-        with _without_fusion():
+        # With any gradient it fuses nothing, and need not be told so, which it would log.
+        last = [name for name in self.arg_names if grad_req.get(name, "null") != "null"][-1:]
+        shared = [
+            name
+            for name, grad in (first.grad_dict if first else {}).items()
+            if name in plan.states and (grad is not None or name not in last)
+        ]
+        with nullcontext() if last else _without_fusion():
             native = self.symbol.simple_bind(
                 self._native_context(replica),
-                grad_req="null",
-                shared_arg_names=[n for n in (first.arg_dict if first else ()) if n in plan.states],
+                grad_req={name: "write" if name in last else "null" for name in self.arg_names},
+                shared_arg_names=shared,
                 shared_exec=first,
                 shared_buffer={},  # Without one, MXNet passes over `shared_arg_names`.
                 **plan.inputs,
@@ -114,6 +122,12 @@ class MXNetEngine(SymbolEngine):
 
     def _native_context(self, replica: Replica) -> Any:
         return self._mxnet.Context(replica.context.device_type, replica.context.device_id)
+
+    def stepping(self, training: bool | None = None) -> AbstractContextManager[None]:
+        return one_thread()
+
+    def measuring(self) -> AbstractContextManager[None]:
+        return one_thread()
 
     def wait(self) -> None:
         self._mxnet.nd.waitall()

@@ -19,7 +19,7 @@ def tallies(metric: StreamingMetric) -> Tallies:
 
 def set_tallies(metric: StreamingMetric, saved: Tallies) -> None:
     """Replace what `metric` has counted."""
-    metric._unread = {}
+    metric._unread, metric._deferred = {}, ()
     metric._local, metric._global = (_Tally(**each) for each in saved)
 
 

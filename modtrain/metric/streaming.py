@@ -59,9 +59,17 @@ class StreamingMetric(EvalMetric):
     # Whether the value is a mean over the outputs of each one's own value.
     _per_output = False
 
+    # See `deferred`.
+    _deferred: tuple[Any, ...] = ()
+
     def __init__(self, name: str, output_names: Names, label_names: Names, **config: Any) -> None:
         self._start_over()
         super().__init__(name, output_names, label_names, has_global_stats=True, **config)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):  # A new setting is not for the batches so far.
+            self._count_deferred()
+        super().__setattr__(name, value)
 
     def _measure(self, labels: Labels, pred: Tensor) -> Stats:
         """The statistics of one output on one shard. They must not share memory with either."""
@@ -87,7 +95,7 @@ class StreamingMetric(EvalMetric):
 
     def _start_over(self) -> None:
         self._unread: dict[tuple[int, Hashable], Stats] = {}
-        self._range = RangeCheck()
+        self._range, self._deferred = RangeCheck(), ()
         self._local, self._global = _Tally(), _Tally()
         self._cleared = (0.0, 0)
 
@@ -142,7 +150,13 @@ class StreamingMetric(EvalMetric):
                 stats = _on_host(stats)
             unread[key] = self._merge(unread[key], stats) if key in unread else stats
 
+    def _count_deferred(self) -> None:
+        if batches := self._deferred:
+            self._deferred = ()
+            self._commit(batches[0].read(self, batches))
+
     def _totals(self, tally: _Tally) -> list[Any]:
+        self._count_deferred()
         # A label out of range takes the batches since the last read with it.
         unread, self._unread = self._unread, {}
         self._range.finish()

@@ -196,9 +196,10 @@ class DataParallel:
     def run_fused(self, data_batch: Any, step: Callable[[Sequence[DeviceExecutor]], None]) -> None:
         """Run an engine's `fused_train_step`, in the place of `forward`, `backward` and update."""
         split, check_labels = self._scatter(data_batch, is_train=True)
-        step(list(split.executors.values()))
+        step(executors := list(split.executors.values()))
         for check in check_labels:
             check()
+        self._loss = self._loss_of(executors, training=True)
         self.split, self._last_pass, self.replicas[0].has_gradients = split, "train", True
 
     @property
@@ -258,6 +259,8 @@ class DataParallel:
         # A training pass has checked its labels already.
         check = None if self._last_pass == "train" else self.label_check
         handed_over, self._labels_are_handed_over = self._labels_are_handed_over, False
+        if metrics.defer_update(eval_metric, split, by_device):
+            return
         if self._loss and self.split.first.term is None and metrics.reads_loss(eval_metric):
             self._compute_missing_losses()
         terms = dict(zip(split.executors, self._loss.terms(), strict=True)) if self._loss else {}
@@ -265,7 +268,7 @@ class DataParallel:
 
     def count_loss_parts(self, parts: LossParts) -> None:
         """Add those of the last forward pass, if its loss has any."""
-        if self._loss and self._loss.has_parts:
+        if self._loss and not self.split.first.unfinished and self._loss.has_parts:
             for term in filter(None, self._loss.terms()):
                 parts.add({"loss": term.value, **term.parts}, term.weight)
 

@@ -16,6 +16,7 @@ from ..engine.losses import LossTerm
 from ..engine.transfer import fill
 from ..metric.captured import RunningTotals, settings
 from ..metric.composite import is_streaming
+from ..metric.deferred import DeferredBatch, defer
 from ..metric.likelihood import Loss, Scored
 from ..metric.shards import Leaf, leaves_of, update_from_shards
 from ..ndarray import NDArray
@@ -60,6 +61,19 @@ def update_metric(
     merged = partial(_gathered, split, rows, label_shards, output_shards)
     logits = split.engine.gives_logits
     update_from_shards(metric, label_shards, output_shards, merged, split.ignored, logits=logits)
+
+
+def defer_update(metric: Any, split: BatchSplit, labels: Sequence[Tensors]) -> bool:
+    """Have `metric` count a step that is still running when it is next read, if it can."""
+    if (unfinished := split.first.unfinished) is None or any(split.pads):
+        return False
+    given, (outputs, term) = labels[0].items(), unfinished
+    if not all(
+        type(t) is Tensor and t.is_cpu and split.inputs.axis(name) == 0 for name, t in given
+    ):
+        return False
+    own = {name: label.clone() for name, label in given}
+    return defer(metric, DeferredBatch(own, outputs, term.value, term.weight, split.ignored))
 
 
 def reads_loss(metric: Any) -> bool:

@@ -35,6 +35,7 @@ from ..objective import Objective, ShardForm
 from ..outputs import named_outputs, with_arrays
 from ..replica import Replica, mean_of
 from ..shape_plan import ShapePlan
+from ..threads import one_thread
 from .devices import jax_device, warn_of_preallocation
 from .executor import JaxExecutor, narrowed
 from .fused_step import FusedStep
@@ -142,15 +143,8 @@ class JaxEngine(NetworkEngine):
             _write(self.replicas, _as_tensors(edited))
         return self.measuring()
 
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Torch keeps to one thread: its others would spin after each kernel, on XLA's cores."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
+    def measuring(self) -> AbstractContextManager[None]:
+        return one_thread()
 
     def show_weights(self) -> None:
         if self.flax.holds_variables:

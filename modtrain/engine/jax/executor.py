@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,12 +16,38 @@ from ..._trees import map_arrays
 from ...errors import CallOrderError
 from ...ndarray.jax_views import JaxView, flat_range
 from ...symbol.outline import Shape
+from ...symbol.rows import RowAxis
 from ..base import ExecutionMode, needs_out_grads
+from ..losses import LossTerm
 from ..network_executor import NetworkExecutor, unwrapped
+from ..outputs import named_outputs, with_arrays
 from ..replica import FlatReplica
 from ..shape_plan import ShapePlan
 from .devices import jax_device
 from .step_functions import PackedTree, StepFunctions, StepInputs, StepOutputs
+
+
+class _Place:
+    """Stands for the array at this position."""
+
+    shape = ()
+
+    def __init__(self, at: int) -> None:
+        self.at = at
+
+
+class _Result:
+    """An attribute that a fused step sets only when it is read, as that waits for JAX."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, executor: JaxExecutor, owner: type) -> Any:
+        executor._read_results()
+        return vars(executor)[self._name]
+
+    def __set__(self, executor: JaxExecutor, value: Any) -> None:
+        vars(executor)[self._name], executor._unread = value, None
 
 
 class JaxExecutor(NetworkExecutor):
@@ -28,6 +55,9 @@ class JaxExecutor(NetworkExecutor):
 
     engine: Any
     replica: FlatReplica
+    results: Any = _Result()
+    returned: Any = _Result()
+    term: Any = _Result()
 
     def __init__(
         self, engine: Any, replica: FlatReplica, plan: ShapePlan, grad_req: Mapping[str, str]
@@ -45,6 +75,9 @@ class JaxExecutor(NetworkExecutor):
         )
         self._trained: StepOutputs | None = None
         self._fetched_for: Any = None
+        self._unread: PackedTree | None = None
+        self._places: tuple[Any, Any] = None, None
+        self._in_flight: deque[PackedTree] = deque(maxlen=_cuda.Throttle.STEPS_AHEAD + 1)
 
     def forward(self, is_train: bool = False) -> None:
         self._start_pass(is_train)
@@ -57,15 +90,39 @@ class JaxExecutor(NetworkExecutor):
 
         self._launch(self._functions.train if is_train else self._functions.infer, take)
 
-    def start_fused_step(self) -> tuple[StepFunctions, dict[str, Any], jax.Array]:
+    def start_fused_step(self) -> tuple[StepFunctions, dict[str, Any], Any]:
         """What a `FusedStep` runs, and on which inputs and seed."""
         self._start_pass(True)
-        return self._functions, self._input_arrays(), self._views.seed()
+        if self._seed.is_cuda:
+            return self._functions, self._input_arrays(), self._views.seed()
+        # Copies, as the next batch is loaded while JAX still reads this one.
+        inputs = {
+            name: self._copy(own) if type(own) is Tensor else map_arrays(self._copy, own.value)
+            for name, own in self.inputs.items()
+        }
+        return self._functions, inputs, self._copy(self._seed)
 
     def take_fused_results(self, results: PackedTree) -> None:
-        tensors = PackedTree(results.skeleton, list(map(_cuda.from_dlpack, results.arrays)))
-        returned, term = tensors.unpacked()
-        self._take_results(returned, term, training=True)
+        # This keeps the host within a few steps of JAX.
+        self._in_flight.append(results)
+        if len(self._in_flight) > _cuda.Throttle.STEPS_AHEAD and not self._seed.is_cuda:
+            self._in_flight.popleft().arrays[0].block_until_ready()
+        self._unread = results
+        if results.skeleton is not self._places[0]:
+            self._read_results()
+            self._places = results.skeleton, self._find_places(results)
+        elif self._places[1] is None:
+            self._read_results()
+
+    @property
+    def unfinished(self) -> tuple[dict[str, Any], LossTerm] | None:
+        if self._unread is None:
+            return None
+        arrays, (outputs, loss, weight) = self._unread.arrays, self._places[1]
+        term = LossTerm(
+            arrays[loss], arrays[weight.at] if isinstance(weight, _Place) else weight, {}
+        )
+        return {name: arrays[at] for name, at in outputs.items()}, term
 
     def check_backward(self, has_out_grads: bool) -> None:
         if not (self.has_labels or has_out_grads):
@@ -112,12 +169,37 @@ class JaxExecutor(NetworkExecutor):
             return ExecutionMode("jit")
         return ExecutionMode("eager", "the module has compile=False")
 
+    def _read_results(self) -> None:
+        if (unread := self._unread) is not None:
+            self._unread = None
+            tensors = PackedTree(unread.skeleton, list(map(_cuda.from_dlpack, unread.arrays)))
+            returned, term = tensors.unpacked()
+            self._take_results(returned, term, training=True)
+
+    def _find_places(self, results: PackedTree) -> Any:
+        """Where the outputs, the loss and its weight lie among such results, if those can wait."""
+        places = map(_Place, range(len(results.arrays)))
+        returned, term = with_arrays(results.skeleton.tree, places)
+        outputs = {name: place.at for name, place in named_outputs(returned)}
+        has_rows_first = all(axis == RowAxis(0) for axis in self.output_axes)
+        is_plain = (
+            list(outputs) == list(self.output_names) and has_rows_first and not self.plan.trees
+        )
+        if self._seed.is_cuda or not is_plain or term.weight is None or term.parts:
+            return None
+        return outputs, term.value.at, term.weight
+
+    def _copy(self, tensor: Tensor) -> Any:
+        return (
+            self._view(tensor.clone()) if tensor.dtype is torch.bfloat16 else tensor.numpy().copy()
+        )
+
     def _start_pass(self, is_train: bool) -> None:
         if self._fetched_for != (self.engine.flax.revision, self.computes_loss):
             self._fetch_functions()
         if is_train or self.engine.flax.draws_in_inference:
             self._seed.random_()
-        self._trained = None
+        self._trained = self._unread = None
 
     def _fetch_functions(self) -> None:
         self._functions = functions = self.engine.step_functions(self)

@@ -1,11 +1,14 @@
 """A whole step as one executable gives what forward, backward and update do apart."""
 
+import pickle
+
 import numpy as np
 import optax
 import pytest
 
 import modtrain as mx
-from tests.engine.jax.networks import BATCHES, assert_same, linen_model, nnx_model, values
+from modtrain.metric.glance import glance
+from tests.engine.jax.networks import BATCHES, assert_same, images, linen_model, nnx_model, values
 from tests.runs import Killed, dies_at
 
 pytestmark = [
@@ -54,6 +57,7 @@ def test_whatever_a_script_reads_or_changes_between_steps(make, optimizer, setti
         module = kind(make(batch_norm=True, dropout=0.3), loss="cross_entropy")
         schedule = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(2, 0.8, base_lr=0.05)}
         options = {"optimizer": optimizer, "optimizer_params": settings | schedule}
+        options["eval_metric"] = ["acc", "ce", "loss"]
         history = module.fit(BATCHES[:9], num_epoch=1, callbacks=[edits := Edits()], **options)
         return module, history, edits
 
@@ -63,6 +67,29 @@ def test_whatever_a_script_reads_or_changes_between_steps(make, optimizer, setti
     assert history[0] == pytest.approx(theirs[0])
     for ours, wanted in zip(edits.seen, watched.seen, strict=True):
         np.testing.assert_allclose(ours, wanted, atol=1e-5)
+
+
+def test_a_metric_counts_every_batch_once_whenever_it_is_read_reset_or_changed():
+    def run(kind):
+        metric, seen = mx.metric.TopKAccuracy(2), []
+
+        def look(at):
+            waits.append(len(metric._deferred))
+            if at.nbatch == 3:
+                seen.extend([*glance(metric), pickle.loads(pickle.dumps(metric)).get()])
+            if at.nbatch == 5:
+                metric.top_k = 3
+            if at.nbatch == 7:
+                seen.append(metric.get())
+                metric.reset_local()
+
+        module = kind(linen_model(), loss="cross_entropy")
+        source = [*BATCHES * 3, *(images(seed, rows=5) for seed in range(3))]
+        module.fit(source, eval_metric=metric, num_epoch=1, batch_end_callback=look)
+        return [*seen, metric.get(), metric.get_global(), metric.global_num_inst]
+
+    waits = []
+    assert run(mx.mod.Module) == run(Apart) and max(waits) == 32
 
 
 @pytest.mark.parametrize("is_watched", [False, True])

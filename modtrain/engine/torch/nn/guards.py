@@ -6,8 +6,7 @@ guards can be asked at any time, and a replay leaves nothing out.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from numbers import Number
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
@@ -57,7 +56,7 @@ class GuardedGraph:
         graph, guards = traces.pop()
         self._methods = _methods_of(guards.classes())
         self._check = guarded_only(entry)
-        self._leaves = [self._compared(leaf) for leaf in _leaves(result)]
+        self._form = self._form_of(result, [])
 
         self.skeleton = without_arrays(result[0])
         self.graph = _returning(graph, self._backend.tokens, result[0])
@@ -74,16 +73,23 @@ class GuardedGraph:
         if (result := self._check(self._function, *args)) is None:
             return None
         # What the code only passes on, such as a coefficient to be logged, has no guard.
-        leaves, given = list(_leaves(result)), self._backend.take_inputs()
-        if list(map(self._compared, leaves)) != self._leaves:
-            return None
-        tokens = self._backend.tokens
-        return given + [t for t in leaves if isinstance(t, Tensor) and id(t) not in tokens]
+        given = self._backend.take_inputs()
+        return given if self._form_of(result, given) == self._form else None
 
-    def _compared(self, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return id(leaf) if id(leaf) in self._backend.tokens else (leaf.shape, leaf.dtype)
-        return leaf if isinstance(leaf, (Number, str)) else type(leaf)
+    def _form_of(self, tree: Any, passed_on: list[Tensor]) -> Any:
+        """What has to stay the same of a result. `passed_on` gains its other tensors."""
+        if isinstance(tree, Tensor):
+            if (position := self._backend.tokens.get(id(tree))) is None:
+                passed_on.append(tree)
+                return tree.shape, tree.dtype
+            return (position,)
+        if isinstance(tree, (int, float, str)):
+            return tree
+        if isinstance(tree, tuple):
+            return [self._form_of(child, passed_on) for child in tree]
+        if (children := branches(tree)) is None:
+            return type(tree)
+        return {key: self._form_of(child, passed_on) for key, child in children.items()}
 
 
 def _entry(function: Callable[..., Any], *args: Any) -> tuple[Any] | None:
@@ -133,14 +139,6 @@ def _methods_of(classes: Iterable[type]) -> list[tuple[type, Callable[[type], An
         if names and not cls.__module__.startswith("modtrain."):
             found.append((cls, get := attrgetter(*names), get(cls)))
     return found
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, (Tensor, int, float)) or (children := branches(tree)) is None:
-        yield tree
-    else:
-        for child in children.values():
-            yield from _leaves(child)
 
 
 def _returning(traced: fx.GraphModule, tokens: dict[int, int], result: Any) -> fx.GraphModule:

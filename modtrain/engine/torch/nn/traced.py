@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ from ..runners.eager import CapturableRunner, Gradients, autocast
 from .guards import GuardedGraph
 from .runners import Step, head_positions, seeded, within_range
 
+T = TypeVar("T")
+
+_AS_IT_IS = nullcontext()
+
 
 class TracedStep:
     """A `GuardedGraph` of a step, and the tensors on which any graph of that computes.
@@ -29,8 +33,7 @@ class TracedStep:
 
     def __init__(self, step: Step) -> None:
         self.step = step
-        with self._as_in_a_pass():
-            self.guarded = GuardedGraph(_objective, *self._call())
+        self.guarded = self._as_in_a_pass(GuardedGraph, _objective, *self._call())
         if (inputs := self.inputs()) is None:
             raise Ineligible("what the model's code reads changes from one call to the next")
         own = set(map(id, step.replica.parameters.values()))
@@ -44,8 +47,7 @@ class TracedStep:
 
     def inputs(self) -> list[Tensor] | None:
         """The tensors for a pass now, or None if the model's Python would do otherwise."""
-        with self._as_in_a_pass():
-            return self.guarded.inputs(*self._call())
+        return self._as_in_a_pass(self.guarded.inputs, *self._call())
 
     def bind(self, inputs: Sequence[Tensor]) -> None:
         """Give `arguments` their memory, for a new graph."""
@@ -99,16 +101,15 @@ class TracedStep:
             step.with_loss,
         )
 
-    @contextmanager
-    def _as_in_a_pass(self) -> Iterator[None]:
+    def _as_in_a_pass(self, function: Callable[..., T], *args: Any) -> T:
         step = self.step
         with (
             step.replica.in_model(step.live.state),
-            torch.inference_mode(False),
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS,
             torch.set_grad_enabled(step.training),
             autocast(step.replica.device, step.dtype),
         ):
-            yield
+            return function(*args)
 
     def _find_written(self, inputs: Sequence[Tensor]) -> list[int]:
         """From one pass, whose writes are taken back."""
@@ -126,11 +127,10 @@ class TracedStep:
 
         try:
             with (
-                self._as_in_a_pass(),
                 _cuda.fork_generators(self.step.replica.device),
                 observing_ops(lambda *_: None, before),
             ):
-                self.guarded.graph(*(tensor.data for tensor in inputs))
+                self._as_in_a_pass(self.guarded.graph, *(tensor.data for tensor in inputs))
         finally:
             for at, values in copies.items():
                 inputs[at].data.copy_(values)
