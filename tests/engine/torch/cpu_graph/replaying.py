@@ -66,7 +66,8 @@ class Replayed:
         leaves = [tensor.requires_grad_() for tensor in exact[: len(self.varied)]]
         outputs = self.function(*exact)
         seeds = [torch.randn(output.shape) for output in outputs]
-        grads = torch.autograd.grad(outputs, leaves, [seed.double() for seed in seeds])
+        roots = [(out * seed).sum() for out, seed in zip(outputs, seeds, strict=True)]
+        grads = torch.autograd.grad(sum(roots), leaves)
         expected = [*outputs, *grads, *exact]
         # Twice, as a replay must not build on what the one before it left.
         for _ in range(2):

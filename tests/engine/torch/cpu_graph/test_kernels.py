@@ -138,6 +138,32 @@ def test_other_convolutions_stay_with_torch(function, data, weight):
     assert "aten.convolution.default" in found.check().names
 
 
+AFTER_A_CONVOLUTION = {
+    "a block": (lambda y, x, norm: (norm(y).add_(x).relu_(),), 0),
+    "a sum": (lambda y, x, norm: (x + y,), 0),
+    "the wrong order": (lambda y, x, norm: (norm(y.relu()),), 1),
+    "into its input": (lambda y, x, norm: (x.add_(norm(y)),), 1),
+    "also returned": (lambda y, x, norm: (z := norm(y), z.relu()), 1),
+    "a broadcast sum": (lambda y, x, norm: (norm(y) + x[:1],), 1),
+}
+
+
+@pytest.mark.parametrize("channels", [16, 20], ids=["winograd", "direct"])
+@pytest.mark.parametrize("name", AFTER_A_CONVOLUTION)
+def test_in_inference_a_convolution_takes_in_its_batch_norm_sum_and_relu(name, channels):
+    model, passes_left = AFTER_A_CONVOLUTION[name]
+
+    def function(unused, x, weight, bias, mean, var, gamma):
+        def norm(y):
+            return F.batch_norm(y, mean, var, gamma, bias)
+
+        return unused * 2, *model(F.conv2d(x, weight, bias, padding=1), x, norm)
+
+    fixed = [channels_last(16, channels, 9, 9), channels_last(channels, channels, 3, 3)]
+    found = Replayed(function, [torch.randn(1)], [*fixed, *torch.rand(4, channels) + 0.5]).check()
+    assert len(found.passes_over(fixed[0])) == 1 + passes_left
+
+
 def test_dense_layers_of_any_size(machine):
     def function(x, first, bias, second):
         return (F.linear(F.linear(x, first, bias).relu(), second),)

@@ -3,11 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ..graph import OpCall, View
 from .build import CppKernel, Source
 from .expressions import Assignment, Term, expression
-from .layout import as_channels_last, filling_channels_last
+from .layout import as_channels_last, channel_strides, filling_channels_last
 from .loops import Loop
+
+aten = torch.ops.aten
 
 
 def forward(call: OpCall) -> list[OpCall | Loop] | None:
@@ -16,31 +20,35 @@ def forward(call: OpCall) -> list[OpCall | Loop] | None:
     output, mean, inverse_std = call.results
     if not _suits(data, *running, given["weight"], given["bias"]) or output is None:
         return None
-    calls: list[OpCall | Loop] = []
     scale, shift = (View.fresh(data.shape[1:2]) for _ in range(2))
-    if given["training"]:
-        if any(each and each.dtype is not scale.dtype for each in (mean, *running)):
-            return None
-        operands = {"extent": (data.size // scale.size, scale.size), "data": data}
-        operands |= {"eps": float(given["eps"]), "momentum": float(given["momentum"])}
-        kernel = CppKernel(Source.of("batch_norm", data.dtype), "statistics")
-        calls.append(OpCall(kernel, (), operands, (mean, inverse_std, *running)))
-        factor: Term = inverse_std  # type: ignore[assignment]
-    else:
-        mean = running[0]
-        factor = expression(
-            "1 / square_root({var} + {eps})", var=running[1], eps=float(given["eps"])
-        )
-    assert mean is not None
-    for_channels = {
-        scale: expression("{factor} * {gamma}", factor=factor, gamma=given["weight"] or 1.0),
-        # A copy, as the backward pass may compute the output again, whatever has become of beta.
-        shift: given["bias"] or 0.0,
-    }
-    own = {"x": data} | _by_channel(data, mean=mean, scale=scale, shift=shift)
+    gamma, beta, eps = given["weight"] or 1.0, given["bias"] or 0.0, float(given["eps"])
     after, output = filling_channels_last(output)
-    value = expression("({x} - {mean}) * {scale} + {shift}", **own)
-    return [*calls, Loop(scale.size, for_channels), _loop(output, value), *after]
+    if not given["training"]:
+        # In the form that a convolution can take in.
+        factor = expression(
+            "{gamma} / square_root({var} + {eps})", gamma=gamma, var=running[1], eps=eps
+        )
+        rest = expression("{beta} - {mean} * {factor}", beta=beta, mean=running[0], factor=factor)
+        own = _by_channel(data, shift=shift, scale=scale)
+        scaling = OpCall(
+            aten.addcmul.default, (own["shift"], data, own["scale"]), results=(output,)
+        )
+        return [Loop(scale.size, {scale: factor, shift: rest}), scaling, *after]
+
+    if not (mean and inverse_std) or any(
+        v and v.dtype is not scale.dtype for v in (mean, *running)
+    ):
+        return None
+    operands = {"extent": (data.size // scale.size, scale.size), "data": data}
+    operands |= {"eps": eps, "momentum": float(given["momentum"])}
+    kernel = CppKernel(Source.of("batch_norm", data.dtype), "statistics")
+    statistics = OpCall(kernel, (), operands, (mean, inverse_std, *running))
+    factor = expression("{inverse_std} * {gamma}", inverse_std=inverse_std, gamma=gamma)
+    # Beta is copied, as the backward pass may compute the output again, whatever has become of it.
+    for_channels = Loop(scale.size, {scale: factor, shift: beta})
+    own = _by_channel(data, mean=mean, scale=scale, shift=shift)
+    value = expression("({x} - {mean}) * {scale} + {shift}", x=data, **own)
+    return [statistics, for_channels, _loop(output, value), *after]
 
 
 def backward(call: OpCall) -> list[OpCall | Loop] | None:
@@ -89,7 +97,7 @@ def _suits(data: View, *for_channels: View | None) -> bool:
 
 
 def _by_channel(data: View, **arrays: View) -> dict[str, View]:
-    strides = tuple(int(axis == 1) for axis in range(len(data.shape)))
+    strides = channel_strides(data)
     return {name: replace(view, shape=data.shape, strides=strides) for name, view in arrays.items()}
 
 

@@ -112,7 +112,14 @@ def _computing(
     """`operands` are the data, the weight and the bias; or the gradient, and the other factor."""
     if method == "product":
         return _as_a_product(function, at, result, *operands)  # type: ignore[arg-type]
-    named = {"at": at} | {f"operand{number}": each for number, each in enumerate(operands)}
+    named: dict[str, Any] = {"at": at, **{f"operand{n}": each for n, each in enumerate(operands)}}
+    if function == "forward" and method != "depthwise":
+        named |= {
+            "scale": None,
+            "shift": None,
+            "addend": None,
+            "rectify": False,
+        }  # See `epilogues`.
     kernel = CppKernel(Source.of(method, result.dtype), function)
     return with_channels_last(OpCall(kernel, (), named, (result,)))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..graph import OpCall, View, views
+from ..graph import OpCall, View
 from .build import CppKernel, Source
 
 aten = torch.ops.aten
@@ -54,27 +54,6 @@ def has_slow_blas() -> bool:
     """MKL uses AVX-512 on Intel's processors alone, and oneDNN on any."""
     has_wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_wide_vectors and "GenuineIntel" not in Path("/proc/cpuinfo").read_text()
-
-
-def has_an_epilogue(call: OpCall) -> bool:
-    """Whether it is a product that can still take in a ReLU."""
-    return call.op is _PRODUCT and not (call.kwargs["rectify"] or call.kwargs["rectified"])
-
-
-def fused(first: OpCall, second: OpCall) -> OpCall | None:
-    """A product that also does the ReLU, or the ReLU's gradient, that reads it."""
-    (link,) = views(first.results)
-    arrays = views((second.args, second.results))
-    is_alike = all(replace(each, block=link.block, offset=link.offset) == link for each in arrays)
-    if second.args[:1] != (link,) or not is_alike:
-        return None
-    if second.op in (aten.relu.default, aten.relu_.default):
-        more: dict[str, bool | View] = {"rectify": True}
-    elif second.op is aten.threshold_backward.default and second.args[1:] != (link, 0):
-        more = {"rectified": second.args[1]} if second.args[2] == 0 else {}
-    else:
-        return None
-    return OpCall(_PRODUCT, (), first.kwargs | more, second.results) if more else None
 
 
 def _through_onednn(

@@ -46,6 +46,7 @@ _CODE = {
     "sub": "{self} - {alpha} * {other}",
     "rsub": "{other} - {alpha} * {self}",
     "mul": "{self} * {other}",
+    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
     "div": "{self} / {other}",
     "pow 1": "{self}",
     "pow 2": "{self} * {self}",

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..graph import CpuGraph, MemoryBlock, OpCall, View
 from . import attention, batch_norm, convolution, dense, layer_norm
 from .build import CppKernel, build
+from .epilogues import with_epilogues
 from .expressions import Assignment, Term, as_assignment, replaced, views_in
 from .layout import is_supported_type
 from .loops import Loop
@@ -31,17 +32,17 @@ _SUBSTITUTES = {
 # A loop over fewer elements would not repay the time that it takes to build.
 _WORTH_A_LOOP = 2048
 
-# How many calls ahead a product looks for its ReLU.
-_REACH = 8
+# How many loops may wait at once for a later call to join them.
+_MOST_OPEN = 8
 
 
 def with_kernels(graph: CpuGraph) -> CpuGraph:
     """A graph that computes the same as `graph`, up to rounding. The two share their blocks."""
     sides = [_substituted(graph.forward), _substituted(graph.backward)]
-    last_use = {block: call for calls in sides for call in calls for block in call.operands}
+    last_reader = {block: call for calls in sides for call in calls for block in call.operands}
     for block in graph.kept:
-        last_use.pop(block, None)
-    sides = [_with_fused_products(calls, last_use) for calls in sides]
+        last_reader.pop(block, None)
+    sides = [with_epilogues(calls, last_reader) for calls in sides]
     fuser = _Fuser(call for calls in sides for call in calls)
     forward, backward = map(fuser.fused, sides)
     needed = set(graph.kept)
@@ -56,27 +57,6 @@ def _substituted(calls: Iterable[OpCall]) -> list[Call]:
     for call in calls:
         substitute = _SUBSTITUTES.get(str(call.op).removeprefix("aten.").removesuffix(".default"))
         found += (substitute and is_supported_type(call) and substitute(call)) or [call]
-    return found
-
-
-def _with_fused_products(calls: list[Call], last_use: dict[MemoryBlock, Call]) -> list[Call]:
-    """Each small product that can take in the next call on its result, in the place of that."""
-    found = []
-    for index, first in enumerate(calls):
-        if isinstance(first, OpCall) and dense.has_an_epilogue(first):
-            (link,) = first.written
-            for place, second in enumerate(calls[index + 1 : index + _REACH], index + 1):
-                if link in second.operands | second.written or second.written & first.operands:
-                    is_spent = link in second.written or last_use.get(link) is second
-                    if (
-                        is_spent
-                        and isinstance(second, OpCall)
-                        and (both := dense.fused(first, second))
-                    ):
-                        calls[place], first = both, None  # type: ignore[assignment]
-                    break
-        if first is not None:
-            found.append(first)
     return found
 
 
@@ -135,7 +115,7 @@ class _Fuser:
             elif earlier in meeting:
                 self._close([earlier])
         self._open.append(loop)
-        self._close(self._open[:-_REACH])
+        self._close(self._open[:-_MOST_OPEN])
 
     def _meeting(self, call: Call) -> list[Loop]:
         """The open loops that have to come before `call`."""

@@ -14,6 +14,11 @@ def is_supported_type(call: OpCall) -> bool:
     return types <= {torch.float32, torch.bfloat16} and all(view.size for view in operands)
 
 
+def channel_strides(data: View) -> tuple[int, ...]:
+    """Those with which one value for each channel is broadcast over `data`."""
+    return tuple(int(axis == 1) for axis in range(len(data.shape)))
+
+
 def as_channels_last(view: View) -> tuple[list[OpCall], View]:
     """`view` or a copy of it, and the call that makes the copy."""
     if view.is_channels_last:

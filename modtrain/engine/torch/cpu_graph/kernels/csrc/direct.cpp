@@ -11,6 +11,7 @@
 // A thread takes one band of an image at a time, and keeps it on a canvas that has the padding
 // around it.
 
+#include "epilogue.h"
 #include "geometry.h"
 #include "tile.h"
 
@@ -81,8 +82,10 @@ constexpr long PIXELS_AT_ONCE = 128;
 }  // namespace
 
 extern "C" void forward(const Geometry* geometry, const float* data, const float* weight,
-                        const float* bias, float* output) {
+                        const float* bias, const float* scale, const float* shift,
+                        const float* addend, long rectify, float* output) {
     const Layout g(*geometry);
+    const Epilogue epilogue{scale, shift, addend, rectify};
     const long vectors = ceil_div(g.filters, LANES);
     const Scratch<float> panels(vectors * LANES * g.window), biases(vectors * LANES);
     const Scratch<long> corners(g.band_height * g.out_width);
@@ -112,7 +115,7 @@ extern "C" void forward(const Geometry* geometry, const float* data, const float
                 const float *windows[R], *columns[V];
                 UNROLLED for (int v = 0; v < V; ++v)
                     columns[v] = panels + first * LANES * g.window + v * LANES;
-                const Vector* shift = &vector_at(biases + first * LANES);
+                const Vector* own = &vector_at(biases + first * LANES);
                 for (long pixel = 0; pixel < pixels; pixel += R) {
                     UNROLLED for (int r = 0; r < R; ++r)
                         windows[r] = canvas + corners[min(pixel + r, pixels - 1)];
@@ -122,9 +125,14 @@ extern "C" void forward(const Geometry* geometry, const float* data, const float
                                  columns, y * g.run * V * LANES, V * LANES, g.run);
                     float* out = output + g.out_offset(band) + pixel * g.filters + first * LANES;
                     tile.store(out, g.filters, pixels - pixel, g.filters - first * LANES,
-                               [&](Vector sum, int v) { return sum + shift[v]; });
+                               [&](Vector sum, int v) { return sum + own[v]; });
                 }
             });
+            for (long pixel = 0; pixel < pixels && !epilogue.is_empty(); ++pixel) {
+                const long at = g.out_offset(band) + pixel * g.filters;
+                float* sums = output + at;
+                along(g.filters, EACH(lanes) { lanes.put(sums, epilogue.of(lanes.of(sums), lanes, at)); });
+            }
         }
     }
 }

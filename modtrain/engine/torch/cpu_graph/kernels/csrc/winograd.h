@@ -11,6 +11,7 @@
 //   OfData, OfFilter, ToOutput   the transforms along one axis
 //   ToFilter, OfOutput           the transposes of the last two
 
+#include "epilogue.h"
 #include "geometry.h"
 #include "tile.h"
 
@@ -112,7 +113,7 @@ void gather(const Layout& g, long group, const float* images, long height, long 
 
 // `taps` holds nine matrices of channels by filters: `tap_step` apart, with rows `row_step` apart.
 void convolve(const Layout& g, const float* data, const float* taps, long tap_step, long row_step,
-              const float* bias, float* output) {
+              const float* bias, const Epilogue epilogue, float* output) {
     const long vectors = g.filters / LANES;
     const Planes weights(g.channels, g.filters);
     const Scratch<float> zeros(max(g.channels, g.filters));
@@ -135,7 +136,6 @@ void convolve(const Layout& g, const float* data, const float* taps, long tap_st
             }
 
         const Planes patches(PATCHES, g.channels), products(PATCHES, g.filters);
-        const Scratch<float> discarded(g.filters);
 #pragma omp for schedule(guided) nowait
         for (long group = 0; group < g.groups; ++group) {
             gather<OfData, PATCH>(g, group, data, g.height, g.width, g.pad_y, g.pad_x, zeros,
@@ -166,13 +166,16 @@ void convolve(const Layout& g, const float* data, const float* taps, long tap_st
             g.for_each_patch(group, [&](long patch, Place at) {
                 float* pixels[SIDE * SIDE];
                 find_pixels<SIDE, float>(pixels, output, at, g.out_height, g.out_width, filters,
-                                         discarded);
+                                         nullptr);
                 const float* row = products.at(0, patch);
                 for (long f = 0; f < filters; f += LANES)
                     transform<ToOutput, PATCH, SIDE>(
                         [&](int cell) { return vector_at(row + cell * step + f); },
                         [&](int cell, Vector v) {
-                            vector_at(pixels[cell] + f) = v + vector_at(bias + f);
+                            if (!pixels[cell]) return;
+                            const Lanes<true> lanes{f, LANES};
+                            v = epilogue.of(v + lanes.of(bias), lanes, pixels[cell] - output);
+                            lanes.put(pixels[cell], v);
                         });
             });
         }
@@ -182,7 +185,8 @@ void convolve(const Layout& g, const float* data, const float* taps, long tap_st
 }  // namespace
 
 extern "C" void forward(const Geometry* geometry, const float* data, const float* weight,
-                        const float* bias, float* output) {
+                        const float* bias, const float* scale, const float* shift,
+                        const float* addend, long rectify, float* output) {
     const Layout g(*geometry);
     const long window = 9 * g.channels;
     const Scratch<float> transposed(window * g.filters);
@@ -190,7 +194,8 @@ extern "C" void forward(const Geometry* geometry, const float* data, const float
     for (long at = 0; at < window; ++at)
         for (long f = 0; f < g.filters; ++f)
             transposed[at * g.filters + f] = weight[f * window + at];
-    convolve(g, data, transposed, g.channels * g.filters, g.filters, bias, output);
+    convolve(g, data, transposed, g.channels * g.filters, g.filters, bias,
+             {scale, shift, addend, rectify}, output);
 }
 
 // This is a convolution too: from filters to channels, with the taps in reverse.
@@ -199,7 +204,8 @@ extern "C" void data_gradient(const Geometry* geometry, const float* grad, const
     const Geometry& g = *geometry;
     const Layout back({g.images, g.out_height, g.out_width, g.filters, g.height, g.width,
                        g.channels, 3, 3, 1, 1, 2 - g.pad_y, 2 - g.pad_x, 0});
-    convolve(back, grad, weight + 8 * g.channels, -g.channels, 9 * g.channels, nullptr, data_grad);
+    convolve(back, grad, weight + 8 * g.channels, -g.channels, 9 * g.channels, nullptr, {},
+             data_grad);
 }
 
 extern "C" void weight_gradient(const Geometry* geometry, const float* grad, const float* data,
