@@ -10,7 +10,7 @@ from torch import nn
 
 import modtrain as mx
 from modtrain.callback import Callback, Checkpoint
-from modtrain.engine.torch.cpu_graph.kernels import build, convolution, dense
+from modtrain.engine.torch.cpu_graph.kernels import build, convolution, dense, widening
 from modtrain.engine.torch.runners import policy
 from modtrain.errors import ModtrainWarning
 from tests.engine.torch.cpu_graph.replaying import KERNEL_MARKS, Replayed, channels_last
@@ -72,6 +72,7 @@ def test_winograds_convolution_on_any_geometry(method, machine, monkeypatch):
 @pytest.mark.parametrize("method", ["depthwise", "product"])
 def test_the_other_convolutions_on_any_geometry(method, dtype, machine, monkeypatch):
     monkeypatch.setattr(convolution, "choose", lambda *_: "product")
+    monkeypatch.setattr(widening, "multiplies_bfloat16", lambda: True)
     draw = random.Random(0).randint
     for _ in range(20):
         window, channels = (draw(1, 5), draw(1, 5)), draw(16, 50)
@@ -93,6 +94,25 @@ def test_a_large_product_goes_to_onednn_where_blas_is_slow(is_slow, monkeypatch)
     found = Replayed(function, [torch.randn(shape) for shape in shapes]).check()
     forward = [name for name, _ in found.step.forward_calls]
     assert sum("convolution" in name for name in forward) == (3 if is_slow else 0)
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_bfloat16_is_multiplied_as_float32_where_the_cpu_cannot(has_instructions, monkeypatch):
+    def function(image, weight, x, other, bias):
+        grouped = F.conv2d(image, weight[:, :8], groups=2)
+        batched = x.view(4, 10, 30) @ other.T[None].expand(4, -1, -1)
+        return F.conv2d(image, weight), grouped, F.linear(x, other, bias), x.T @ x, batched
+
+    monkeypatch.setattr(widening, "multiplies_bfloat16", lambda: has_instructions)
+    varied = [channels_last(8, 16, 9, 9), torch.randn(32, 16, 3, 3)]
+    varied += [torch.randn(40, 30), torch.randn(20, 30), torch.randn(20)]
+    found = Replayed(function, [each.bfloat16() for each in varied]).check(2e-2)
+    narrow = [
+        name
+        for call, name in zip(found.graph.forward, found.names, strict=False)
+        if ("mm" in name or "convolution" in name) and call.results[0].dtype is torch.bfloat16
+    ]
+    assert len(narrow) == (5 if has_instructions else 0)
 
 
 def test_an_output_whose_window_holds_only_zeros_is_exactly_zero(monkeypatch):

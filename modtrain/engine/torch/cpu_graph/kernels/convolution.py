@@ -27,6 +27,8 @@ _MOST_CHANNELS = {2: 512, 4: 128}
 # windows instead. It is the faster with up to this many pixels for each filter.
 _PIXELS_FOR_EACH_FILTER = {"forward": 3, "data_gradient": 3, "weight_gradient": 12}
 
+_NO_EPILOGUE = {"scale": None, "shift": None, "addend": None, "rectify": False}
+
 
 class ConvGeometry(NamedTuple):
     """`Geometry` in csrc/geometry.h."""
@@ -114,12 +116,7 @@ def _computing(
         return _as_a_product(function, at, result, *operands)  # type: ignore[arg-type]
     named: dict[str, Any] = {"at": at, **{f"operand{n}": each for n, each in enumerate(operands)}}
     if function == "forward" and method != "depthwise":
-        named |= {
-            "scale": None,
-            "shift": None,
-            "addend": None,
-            "rectify": False,
-        }  # See `epilogues`.
+        named |= _NO_EPILOGUE
     kernel = CppKernel(Source.of(method, result.dtype), function)
     return with_channels_last(OpCall(kernel, (), named, (result,)))
 

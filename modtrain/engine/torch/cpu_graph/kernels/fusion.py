@@ -5,6 +5,7 @@ Each pass takes a time in proportion to the graph.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ..graph import CpuGraph, MemoryBlock, OpCall, View
 from . import attention, batch_norm, convolution, dense, layer_norm
@@ -13,6 +14,7 @@ from .epilogues import with_epilogues
 from .expressions import Assignment, Term, as_assignment, replaced, views_in
 from .layout import is_supported_type
 from .loops import Loop
+from .widening import widened
 
 Call = OpCall | Loop
 
@@ -54,7 +56,7 @@ def with_kernels(graph: CpuGraph) -> CpuGraph:
 
 def _substituted(calls: Iterable[OpCall]) -> list[Call]:
     found: list[Call] = []
-    for call in calls:
+    for call in chain.from_iterable(map(widened, calls)):
         substitute = _SUBSTITUTES.get(str(call.op).removeprefix("aten.").removesuffix(".default"))
         found += (substitute and is_supported_type(call) and substitute(call)) or [call]
     return found
