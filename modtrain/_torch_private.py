@@ -117,6 +117,12 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     )
 
 
+def has_saved_tensors_hooks() -> bool:
+    """Whether the caller is within `saved_tensors_hooks`, as far as PyTorch tells."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is not None and top(True) is not None
+
+
 @contextmanager
 def gradient_hooks_suspended(tensors: Iterable[Tensor]) -> Iterator[None]:
     tables = filter(None, (getattr(t, kind, None) for t in tensors for kind in _GRADIENT_HOOKS))
@@ -214,6 +220,19 @@ class _SaidOnce(list[Any]):
         return getattr(method, "__name__", None) in ("warning_once", "info_once")
 
 
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile`, less its turning off the checks of `torch.distributions` for good."""
+    from torch._dynamo.eval_frame import TorchPatcher
+
+    distribution = torch.distributions.Distribution
+    validates = distribution._validate_args
+    function = torch.compile(function, dynamic=False, **options)
+    if distribution._validate_args != validates:
+        distribution.set_default_validate_args(validates)
+        TorchPatcher.patch.cache_clear()  # The script's own `torch.compile` counts on that.
+    return function
+
+
 def all_guards() -> AbstractContextManager[Any]:
     """Within `with`, what Dynamo traces gets a guard on all that it reads, hooks included."""
     return _dynamo_settings(_ALL_GUARDS | _PYTHON_AS_IT_IS)
@@ -263,8 +282,8 @@ def python_side_effects() -> str | None:
             return f"a {variable.python_type_name()}"
         for name, value in assigned.items():
             # Hugging Face sets a flag for the length of a pass.
-            now = getattr(variable, "value", None), name, NotImplemented
-            if not value.is_python_constant() or value.as_python_constant() is not getattr(*now):
+            before = getattr(getattr(variable, "value", None), name, NotImplemented)
+            if not value.is_python_constant() or value.as_python_constant() is not before:
                 return f"'{name}'"
     return None
 
@@ -314,7 +333,7 @@ def _dynamo_settings(settings: dict[str, Any]) -> AbstractContextManager[Any]:
 
 
 def observing_ops(
-    observe: Callable[[Any, Any, Any, Any], None],
+    observe: Callable[[Any, Any, Any, Any], None] = lambda *_: None,
     before: Callable[[Any, Any, Any], None] = lambda *_: None,
 ) -> AbstractContextManager[Any]:
     """Within `with`, `observe(op, args, kwargs, result)` follows each ATen call."""

@@ -1,4 +1,4 @@
-"""Holding SIGTERM and Ctrl-C back until the run has been saved."""
+"""Holding SIGTERM and Ctrl-C back until the run has been saved, or a step is whole."""
 
 import os
 import signal
@@ -56,3 +56,27 @@ class HeldSignals:
         if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
             self._handlers.setdefault(signal.SIGCHLD, handler)
             signal.signal(signal.SIGCHLD, lambda *_: None)
+
+
+class Uninterrupted:
+    """Ctrl-C takes effect only after `with`, unless it comes twice. Cheap enough for each step."""
+
+    def __enter__(self) -> None:
+        self._is_pending, self._handler = False, signal.getsignal(signal.SIGINT)
+        self._holds = (
+            callable(self._handler) and threading.current_thread() is threading.main_thread()
+        )
+        if self._holds:
+            signal.signal(signal.SIGINT, self._catch)
+
+    def __exit__(self, *error: object) -> None:
+        if self._holds:
+            signal.signal(signal.SIGINT, self._handler)
+        if self._is_pending:
+            signal.raise_signal(signal.SIGINT)
+
+    def _catch(self, number: int, frame: FrameType | None) -> None:
+        if self._is_pending:
+            self._is_pending = False
+            self._handler(number, frame)  # type: ignore[operator, misc]
+        self._is_pending = True

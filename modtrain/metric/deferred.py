@@ -42,7 +42,7 @@ class DeferredBatch(NamedTuple):
             name: torch.from_numpy(np.concatenate([each.outputs[name] for each in batches])).float()
             for name in first.outputs
         }
-        losses, weights = np.array([(each.loss, each.weight) for each in batches], np.float64).T
+        losses, weights = np.array([(float(each.loss), float(each.weight)) for each in batches]).T
         mean = losses @ weights / (weights.sum() or 1)
         scored = Scored(outputs, torch.tensor(mean, device="cpu"), float(weights.sum()))
         return read_shards((metric, first.parents), [labels], [scored], first.ignored, True)

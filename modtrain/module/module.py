@@ -18,6 +18,7 @@ from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, as_descs, provided_by
 from ..batch.rows import count_rows
 from ..batch.tree import TreeType
+from ..callback.signals import Uninterrupted
 from ..checkpoint import archive, load_params, read_params, save_checkpoint
 from ..checkpoint.params import NOT_GIVEN, states_path
 from ..checkpoint.tree import Frozen, freeze
@@ -643,7 +644,8 @@ class Module(BaseModule):
         if (step is None and not is_early) or not self._is_unwatched():
             return False
         if step is not None and update.is_optimizer_alone(group) and group.only_writes_gradients:
-            with self._engine.stepping(True):
+            # Until it returns, the old weights are gone and the new ones not yet kept.
+            with self._engine.stepping(True), Uninterrupted():
                 group.run_fused(data_batch, step)
             return True
         if is_early:

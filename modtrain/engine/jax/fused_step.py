@@ -66,9 +66,9 @@ class FusedStep:
             optimizer.step_within(partial(self._step, executor, ()))
 
     def write_back(self) -> None:
-        variables, self.variables = self.variables, None
-        if variables is not None:
+        if (variables := self.variables) is not None:
             jax.tree.map(lambda t, array: t.copy_(_cuda.from_dlpack(array)), self._homes, variables)
+            self.variables = None
 
     def _step_by_rule(self, executor: JaxExecutor, rule: Rule, updates: list[GroupUpdate]) -> None:
         programs, numbers = record(rule, updates)

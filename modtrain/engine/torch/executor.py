@@ -218,7 +218,7 @@ class TorchExecutor(DeviceExecutor):
             return _SYNCED
         if torch.is_autocast_enabled(self._device_type):
             return "the step runs within the caller's torch.autocast"
-        return "PyTorch's anomaly detection is on" * torch.is_anomaly_enabled()
+        return "PyTorch's anomaly detection is on" if torch.is_anomaly_enabled() else ""
 
     def _runner_of(self, training: bool) -> Runner:
         phase = self.phases[training]

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import torch
-
+from ..._torch_private import compiled
 from ...ops.batch_norm import BatchNorm
 from ...symbol import Symbol, load_json
 from ...symbol.lowering import Program, lower
@@ -56,7 +55,7 @@ class TorchEngine(SymbolEngine):
     def compile_function(self, training: bool, backend: Backend | str) -> Callable[..., Any]:
         # Lowered anew, as torch.compile allows one code object only a few specialisations.
         function = lower(self.symbol, training=training).function
-        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+        return compiled(function, backend=backend, fullgraph=True)
 
 
 class SymbolExecutor(TorchExecutor):

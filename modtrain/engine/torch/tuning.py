@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ... import _cuda
-from ..._torch_private import inductor, inductor_settings
+from ..._torch_private import compiled, inductor, inductor_settings
 from ...errors import ModtrainWarning
 from .runners.base import Ineligible
 
@@ -80,7 +80,7 @@ class Tuning:
             if graph is None:
                 yield self.compiled((device, shapes), training, backend)
             else:
-                yield torch.compile(graph, backend=backend, fullgraph=True, dynamic=False)
+                yield compiled(graph, backend=backend, fullgraph=True)
 
 
 def can_serve_any_gpu() -> bool:

@@ -1,12 +1,14 @@
 """A whole step as one executable gives what forward, backward and update do apart."""
 
 import pickle
+import signal
 
 import numpy as np
 import optax
 import pytest
 
 import modtrain as mx
+from modtrain.engine.jax.fused_step import FusedStep
 from modtrain.metric.glance import glance
 from tests.engine.jax.networks import BATCHES, assert_same, images, linen_model, nnx_model, values
 from tests.runs import Killed, dies_at
@@ -106,3 +108,29 @@ def test_a_run_resumes_bit_for_bit(tmp_path, is_watched):
     with pytest.raises(Killed):
         run(mx.callback.Checkpoint(tmp_path, every=1), dies_at(4))
     assert_same(run(mx.callback.Checkpoint(tmp_path)), run(), 0)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", optax.adam(0.01)], ids=["adam", "optax"])
+def test_ctrl_c_just_after_the_weights_are_donated_loses_no_step(optimizer, monkeypatch):
+    def interrupting(self, *arguments):
+        step, calls = jitted(self, *arguments), iter(range(1, 99))
+
+        def call(*arguments):
+            results = step(*arguments)
+            if next(calls) == 4:
+                signal.raise_signal(signal.SIGINT)
+            return results
+
+        return call
+
+    def module():
+        mx.random.seed(0)
+        return mx.mod.Module(linen_model(), loss="cross_entropy")
+
+    (expected := module()).fit(BATCHES[:6], num_epoch=1, optimizer=optimizer)
+    jitted, found = FusedStep._jitted, module()
+    monkeypatch.setattr(FusedStep, "_jitted", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        found.fit(BATCHES[:6], num_epoch=1, optimizer=optimizer)
+    found.fit(BATCHES[4:6], num_epoch=1, optimizer=optimizer)
+    assert_same(found, expected)

@@ -174,6 +174,9 @@ class _Tracer:
 
     def observe(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         check_values(op, args, result)
+        if op is torch.ops.aten.lift_fresh.default:
+            # Each step makes this tensor from Python's values anew, and may then write to it.
+            op, args = torch.ops.aten.clone.default, (result.clone(),)
         if torch.Tag.inplace_view not in op.tags:
             args, kwargs = self.views((args, kwargs))
             call = OpCall(op, args, kwargs, self.views(as_tuple(result), computed=True))

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from .... import _cuda, random
-from ...._torch_private import all_guards, autograd_grad, backward, has_plain_tables, uncompiled
+from ...._torch_private import (
+    all_guards,
+    autograd_grad,
+    backward,
+    compiled,
+    has_plain_tables,
+    uncompiled,
+)
 from ...._trees import map_arrays
 from ....batch.tree import TreeType
 from ....context import Context
@@ -191,11 +198,11 @@ class TorchNetworkEngine(NetworkEngine):
 
         # A code object of its own, as torch.compile allows each only a few specialisations.
         own = FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__)
-        compiled = torch.compile(own, backend=backend, dynamic=False)
+        traced = compiled(own, backend=backend)
 
         def guarded(*arguments: Any) -> Any:
             with all_guards():
-                return compiled(*arguments)
+                return traced(*arguments)
 
         return guarded
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .... import random
-from ...._torch_private import has_plain_tables
+from ...._torch_private import has_plain_tables, has_saved_tensors_hooks
 from ....symbol.lowering import Program
 from ...network import NetworkEngine
 from ...network_executor import NetworkExecutor
@@ -83,6 +83,8 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
         self.backward_through(seeds)
 
     def backward_through(self, grads: Sequence[Tensor | None]) -> None:
+        if self._has_activations and self._latest is not self.phases[True].uncaptured:
+            self._traced[True].check_saved()
         super().backward(grads)  # type: ignore[arg-type]
         if self._latest is not self.phases[True].uncaptured:
             own: Mapping[str, Tensor] = self._graph_gradients()
@@ -117,13 +119,16 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
         super()._choose_runner(training)
 
     def _find_detour(self, training: bool) -> str:
+        if training and has_saved_tensors_hooks():
+            return "the step runs within the caller's saved_tensors_hooks"
         if (detour := super()._find_detour(training)) or not self.plan.trees:
             return detour
         shapes = [list(tensor.shape) for tensor in self._steps[training].tree_tensors()]
         before, streak = self._tree_streaks[training]
         self._tree_streaks[training] = shapes, (streak := streak + 1 if shapes == before else 1)
-        is_rare = streak < STREAK and self._tuning.compile == "auto"
-        return f"the batch's arrays have not had the same shapes {STREAK} times in a row" * is_rare
+        if streak < STREAK and self._tuning.compile == "auto":
+            return f"the batch's arrays have not had the same shapes {STREAK} times in a row"
+        return ""
 
     def _load_graph(self, training: bool) -> bool:
         traced, policy = self._traced[training], self.phases[training].policy
@@ -139,6 +144,7 @@ class ModelExecutor(TorchExecutor, NetworkExecutor):
                 return False  # The script keeps this graph's memory, and the next lends none.
         if not moved:
             traced.load(inputs)
+            traced.note_saved(inputs)
         return not moved
 
     def _graph_gradients(self) -> GraphGradients:

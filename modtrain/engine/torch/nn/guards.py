@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from ...._torch_private import (
     Guards,
     Untraceable,
+    compiled,
     global_module_hooks,
     guarded_only,
     python_side_effects,
@@ -25,6 +26,8 @@ from ...._torch_private import (
 from ...._trees import branches
 from ...outputs import named_outputs, without_arrays
 from ..runners.base import Ineligible
+
+_METHODS = FunctionType, property, classmethod, staticmethod
 
 
 class ChangesPython(Ineligible):
@@ -46,7 +49,7 @@ class GuardedGraph:
         entry = FunctionType(_entry.__code__.replace(), dict(globals()))
         try:
             with strict_tracing():
-                traced = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=False)
+                traced = compiled(entry, backend=self._backend, fullgraph=True)
                 result = traced(function, *args)
         except Untraceable as error:
             raise Ineligible(f"torch.compile cannot trace {error}") from None
@@ -62,6 +65,8 @@ class GuardedGraph:
         self.graph = _returning(graph, self._backend.tokens, result[0])
         if not all(isinstance(each, Tensor) for each in given):
             raise Ineligible("the model's code computes on an object that is no tensor")
+        self.has_own_backward = "autograd_function_apply" in self.graph.code
+        """Whether it applies a `torch.autograd.Function`."""
         described = repr((self.graph.code, guards.numbers()))
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
         """The same in any process, for the same graph and the same numbers among its guards."""
@@ -112,8 +117,9 @@ class _Backend:
     def __call__(self, graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
         if (changed := python_side_effects()) is not None:
             raise ChangesPython(f"the model's code changes {changed}, which a graph would not")
-        if any("checkpoint" in str(node.target) for node in graph.graph.nodes if _is_call(node)):
-            raise Ineligible("a graph would keep the activations that the model checkpoints")
+        for node in graph.graph.nodes:
+            if node.op in ("call_function", "call_method"):
+                _check_call(node)
         tokens = tuple(torch.empty(0, device="cpu") for _ in _output_of(graph).args[0])
         self.tokens = {id(token): at for at, token in enumerate(tokens)}
         self.traces.append((graph, Guards()))
@@ -135,9 +141,9 @@ def _methods_of(classes: Iterable[type]) -> list[tuple[type, Callable[[type], An
     for cls in classes:
         bases = [base for base in cls.__mro__ if base not in (nn.Module, Tensor)]
         members = (member for base in bases for member in vars(base).items())
-        names = {name for name, value in members if isinstance(value, (FunctionType, property))}
+        names = {name for name, value in members if isinstance(value, _METHODS)}
         if names and not cls.__module__.startswith("modtrain."):
-            found.append((cls, get := attrgetter(*names), get(cls)))
+            found.append((cls, get := attrgetter("__call__", *names), get(cls)))
     return found
 
 
@@ -177,8 +183,14 @@ def _hoist_constants(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _is_call(node: fx.Node) -> bool:
-    return node.op == "call_function"
+def _check_call(node: fx.Node) -> None:
+    name = str(node.target)
+    if "checkpoint" in name:
+        raise Ineligible("a graph would keep the activations that the model checkpoints")
+    if "register_hook" in name:
+        raise Ineligible("the model's code hooks a tensor's gradient, which a graph would not")
+    if "tensor_split" in name and len(node.all_input_nodes) > 1:
+        raise Ineligible("the shapes that tensor_split gives depend on values")
 
 
 def _output_of(module: fx.GraphModule) -> Any:

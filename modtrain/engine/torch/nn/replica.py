@@ -135,8 +135,12 @@ class ModelReplica(Replica):
         parameters = self.parameters
         for name, grad in gradients.items():
             param = parameters[name]
-            # A gathered loss may have reached the parameter itself, as a penalty on weights does.
-            param.grad = grad if (earlier := param.grad) is None else earlier.add_(grad)
+            if self.sink is None and has_gradient_hooks(param):  # Since the forward pass.
+                self.launches.flush()
+                backward([param], [grad.clone()])
+            else:
+                # A gathered loss may have reached the parameter, as a penalty on weights does.
+                param.grad = grad if (earlier := param.grad) is None else earlier.add_(grad)
 
     def keep_gradients(self, lent: Mapping[str, Tensor]) -> None:
         """A graph is about to overwrite `lent`: copy those that no update has used yet."""

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from .... import _cuda
-from ...._torch_private import autograd_grad, foreach, holders, observing_ops, written_by
+from ...._torch_private import autograd_grad, foreach, holders, observing_ops, versions, written_by
 from ...network_executor import unwrapped
 from ..runners.base import Ineligible, Tensors
 from ..runners.eager import CapturableRunner, Gradients, autocast
@@ -22,6 +22,9 @@ from .runners import Step, head_positions, seeded, within_range
 T = TypeVar("T")
 
 _AS_IT_IS = nullcontext()
+
+# The namespaces whose operators run no Python.
+_KNOWN_OPERATORS = ("aten", "prim", "profiler", "torchvision")
 
 
 class TracedStep:
@@ -40,9 +43,10 @@ class TracedStep:
         if step.training and any(t.requires_grad and id(t) not in own for t in inputs):
             raise Ineligible("a tensor that is none of the model's parameters requires a gradient")
         in_trees = set(map(id, step.tree_tensors()))
-        self._moves = Counter({at: 2 for at, t in enumerate(inputs) if id(t) in in_trees})
-        self.written = self._find_written(inputs)
-        """The positions of the inputs that a pass writes to."""
+        self._copied = [at for at, tensor in enumerate(inputs) if id(tensor) in in_trees]
+        self._has_moved: set[int] = set()
+        self.written, self._saved = self._try_out(inputs)
+        """The positions of the inputs that a step writes to, and of those that it saves."""
         self.bind(inputs)
 
     def inputs(self) -> list[Tensor] | None:
@@ -51,43 +55,67 @@ class TracedStep:
 
     def bind(self, inputs: Sequence[Tensor]) -> None:
         """Give `arguments` their memory, for a new graph."""
-        step, device = self.step, self.step.replica.device
-        self._copied = [at for at, moves in self._moves.items() if moves > 1]
-        self._addresses = [
-            None if self._moves[at] > 1 else t.data_ptr() for at, t in enumerate(inputs)
-        ]
-        self.arguments = [
-            t.data if self._moves[at] < 2 else t.detach().clone() for at, t in enumerate(inputs)
-        ]
+        device = self.step.replica.device
+        self._addresses = self._addresses_of(inputs)
+        self.note_saved(inputs)
+        self.arguments = [tensor.data for tensor in inputs]
+        for at in self._copied:
+            self.arguments[at] = self.arguments[at].clone()
         # A GPU's kernel takes a number from the host as an argument, and a graph keeps that.
         self._from_host = {at: t.clone() for at, t in enumerate(inputs) if t.device != device}
-        varied = {**step.replica.trained, **{n: step.inputs[n] for n in step.input_grads}}
-        positions = {id(tensor): at for at, tensor in enumerate(inputs)} if step.training else {}
-        self.varied = {n: positions[id(t)] for n, t in varied.items() if id(t) in positions}
+        self.varied = self._varied(inputs)
         """The position of each tensor that gets a gradient, by name. Parameters come first."""
 
     def moved(self, inputs: Sequence[Tensor]) -> list[int]:
         """The positions of those that the graph would not find, or not with their values."""
-        addresses: list[int | None] = list(map(Tensor.data_ptr, inputs))
-        for at in self._copied:
-            addresses[at] = None
         found = [at for at, values in self._from_host.items() if not values.equal(inputs[at])]
-        if addresses != self._addresses:
+        if (addresses := self._addresses_of(inputs)) != self._addresses:
             pairs = enumerate(zip(addresses, self._addresses, strict=True))
             found += [at for at, (now, then) in pairs if now != then]
+        if self._copied and self.written:  # A copy would miss a write to what it has a view of.
+            copied = {inputs[at].untyped_storage() for at in self._copied}
+            found += [at for at in self.written if inputs[at].untyped_storage() in copied]
         return found
 
     def follow(self, positions: Sequence[int]) -> bool:
-        """Note that these have `moved`, and tell if a copy could serve, should they do so again."""
-        if is_possible := not any(at in self.written or at in self._from_host for at in positions):
-            self._moves.update(positions)
-        return is_possible
+        """Note that these have `moved`, and tell if a copy can serve. It does the second time."""
+        if any(at in self.written or at in self._from_host for at in positions):
+            return False
+        self._copied += self._has_moved.intersection(positions)
+        self._has_moved.update(positions)
+        return True
 
     def load(self, inputs: Sequence[Tensor]) -> None:
         if copied := self._copied:
             foreach(
                 "copy_", [self.arguments[at] for at in copied], [inputs[at].data for at in copied]
             )
+
+    def note_saved(self, inputs: Sequence[Tensor]) -> None:
+        """Before a forward pass on these."""
+        self._pending = [inputs[at] for at in self._saved]
+        self._versions = versions(self._pending)
+
+    def check_saved(self) -> None:
+        """Before the backward pass, raise where autograd would."""
+        if (now := versions(self._pending)) and self._versions and now != self._versions:
+            at = list(map(operator.eq, now, self._versions)).index(False)
+            raise RuntimeError(
+                f"a tensor of shape {tuple(self._pending[at].shape)} that backward() needs has "
+                "been modified by an inplace operation since forward()"
+            )
+
+    def _varied(self, inputs: Sequence[Tensor]) -> dict[str, int]:
+        step = self.step
+        varied = {**step.replica.trained, **{n: step.inputs[n] for n in step.input_grads}}
+        positions = {id(tensor): at for at, tensor in enumerate(inputs)} if step.training else {}
+        return {name: positions[id(t)] for name, t in varied.items() if id(t) in positions}
+
+    def _addresses_of(self, inputs: Sequence[Tensor]) -> list[int | None]:
+        addresses: list[int | None] = list(map(Tensor.data_ptr, inputs))
+        for at in self._copied:
+            addresses[at] = None
+        return addresses
 
     def _call(self) -> tuple[Any, ...]:
         step = self.step
@@ -111,30 +139,43 @@ class TracedStep:
         ):
             return function(*args)
 
-    def _find_written(self, inputs: Sequence[Tensor]) -> list[int]:
-        """From one pass, whose writes are taken back."""
-        unseen: dict[Any, list[int]] = {}
+    def _try_out(self, inputs: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+        """Those that a step writes to, and those that it saves for backward. It changes none."""
+        if any(tensor.layout is not torch.strided for tensor in inputs):
+            raise Ineligible("a step cannot be captured: a tensor is sparse")
+        positions: dict[Any, list[int]] = {}
         for at, tensor in enumerate(inputs):
-            if tensor.layout is not torch.strided:
-                raise Ineligible("a step cannot be captured: a tensor is sparse")
-            unseen.setdefault(tensor.untyped_storage(), []).append(at)
-        copies: dict[int, Tensor] = {}
+            positions.setdefault(tensor.untyped_storage(), []).append(at)
+        copies, saved = dict[int, Tensor](), set[int]()
 
         def before(op: Any, args: Any, kwargs: Any) -> None:
+            _check_operator(op)
             for tensor in written_by(op, args, kwargs):
-                for at in unseen.pop(tensor.untyped_storage(), ()):
+                for at in set(positions.get(tensor.untyped_storage(), ())) - copies.keys():
                     copies[at] = inputs[at].detach().clone()
 
+        def save(tensor: Tensor) -> Tensor:
+            if tensor.layout is torch.strided:
+                saved.update(positions.get(tensor.untyped_storage(), ()))
+            return tensor.detach()
+
+        aliases = [tensor.data for tensor in inputs]
+        leaves = [aliases[at].requires_grad_() for at in self._varied(inputs).values()]
         try:
-            with (
-                _cuda.fork_generators(self.step.replica.device),
-                observing_ops(lambda *_: None, before),
-            ):
-                self._as_in_a_pass(self.guarded.graph, *(tensor.data for tensor in inputs))
+            with _cuda.fork_generators(self.step.replica.device), observing_ops(before=before):
+                with saved_tensors_hooks(save, lambda tensor: tensor):
+                    arrays = self._as_in_a_pass(self.guarded.graph, *aliases)
+                roots = tuple(array for array in arrays if array.requires_grad)
+                if roots and self.guarded.has_own_backward:
+                    autograd_grad(roots, tuple(map(torch.ones_like, roots)), tuple(leaves))
         finally:
             for at, values in copies.items():
                 inputs[at].data.copy_(values)
-        return list(copies)
+        if not all(map(Tensor.is_set_to, aliases, inputs)):
+            raise Ineligible(
+                "the model's code assigns to a tensor's .data, which a graph would not"
+            )
+        return list(copies), sorted(saved)
 
 
 class TracedRunner(CapturableRunner):
@@ -218,6 +259,13 @@ class GraphGradients(dict[str, Tensor]):
     def are_held(self) -> bool:
         """Whether a script has kept one, or a view of one, which the next pass would overwrite."""
         return any(map(operator.gt, holders(self.values()), self._usual_holders))
+
+
+def _check_operator(op: Any) -> None:
+    if op.namespace not in _KNOWN_OPERATORS:
+        raise Ineligible(f"{op} is an operator on whose code PyTorch keeps no guard")
+    if op.__name__.startswith("_linalg_check_errors"):
+        raise Ineligible("torch.linalg may raise an error that the model's code catches")
 
 
 def _objective(objective: Any, model: Any, inputs: Any, labels: Any, *how: Any) -> Any:

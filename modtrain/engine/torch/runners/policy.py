@@ -41,6 +41,8 @@ _SETTLED = 1000
 # How many activations the graphs of one model's buckets may keep on a device.
 BUCKET_ACTIVATIONS = 3.2e7
 
+_NO_KERNELS = "the CPU kernels need Linux with AVX2, and no float16 or buckets"
+
 
 class Speedups(NamedTuple):
     """What the policy has chosen for a step."""
@@ -173,7 +175,7 @@ class Policy:
             return ""
         if self._compile is True:
             return "compile=True rules out CPU graphs, which are often faster"
-        return "the CPU kernels need Linux with AVX2, and no float16 or buckets" * is_cpu_graph
+        return _NO_KERNELS if is_cpu_graph else ""
 
     def state_dict(self) -> tuple[Any, ...]:
         return self._steps, self._streak, self._compiled, self._captured, astuple(self._backoff)

@@ -60,15 +60,15 @@ class Replayed:
             )
         ]
 
-    def check(self, tolerance=1e-5):
+    def check(self, tolerance=1e-5, exact=torch.float64):
         """Outputs, gradients and what is written to `fixed`, relative to each array's largest."""
-        exact = [tensor.double() for tensor in (*self.varied, *self.fixed)]
-        leaves = [tensor.requires_grad_() for tensor in exact[: len(self.varied)]]
-        outputs = self.function(*exact)
+        copies = [tensor.to(exact, copy=True) for tensor in (*self.varied, *self.fixed)]
+        leaves = [tensor.requires_grad_() for tensor in copies[: len(self.varied)]]
+        outputs = self.function(*copies)
         seeds = [torch.randn(output.shape) for output in outputs]
         roots = [(out * seed).sum() for out, seed in zip(outputs, seeds, strict=True)]
         grads = torch.autograd.grad(sum(roots), leaves)
-        expected = [*outputs, *grads, *exact]
+        expected = [*outputs, *grads, *copies]
         # Twice, as a replay must not build on what the one before it left.
         for _ in range(2):
             torch._foreach_copy_(self.held, [*self.varied, *self.fixed])
@@ -77,6 +77,6 @@ class Replayed:
             for ours, theirs in zip([*outputs, *self.grads, *self.held], expected, strict=True):
                 bound = tolerance * float(theirs.detach().nan_to_num().abs().max())
                 torch.testing.assert_close(
-                    ours.double(), theirs, rtol=0, atol=bound, equal_nan=True
+                    ours.to(exact), theirs, rtol=0, atol=bound, equal_nan=True
                 )
         return self

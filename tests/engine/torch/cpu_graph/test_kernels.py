@@ -231,7 +231,8 @@ def test_layer_norm_on_any_shape(machine, dtype):
 def test_attention_on_any_shape_and_mask(machine, dtype):
     draw = random.Random(0)
     for kind in ["plain", "causal", "masked", "biased"] * 3:
-        batch, heads, queries, keys, features = (draw.randint(2, n) for n in (3, 3, 70, 70, 70))
+        batch, heads, queries, keys, features = (draw.randint(2, n) for n in (3, 3, 64, 70, 70))
+        queries += 6
         mask = torch.randn(draw.choice([1, batch]), 1, queries, keys).to(dtype)
         if kind == "masked":
             mask[mask < 0] = mask[:, :, 0] = -torch.inf  # The first query sees nothing.
@@ -245,6 +246,16 @@ def test_attention_on_any_shape_and_mask(machine, dtype):
         varied = [torch.randn(batch, n, heads, features).to(dtype) for n in (queries, keys, keys)]
         found = Replayed(function, varied, [mask]).check(TOLERANCES[dtype])
         assert {"attention::forward", "attention::backward"} <= {*found.names}
+
+
+def test_attention_has_pytorchs_gradients_where_a_finite_mask_hides_all_keys():
+    def function(query, key, value, mask):
+        return (F.scaled_dot_product_attention(query, key, value, mask),)
+
+    varied, mask = list(torch.randn(3, 2, 2, 12, 16)), torch.zeros(1, 1, 12, 12)
+    mask[..., 8:, :] = mask[..., 8:] = -1e9
+    found = Replayed(function, varied, [mask]).check(exact=torch.float32)
+    assert "attention::backward" in found.names
 
 
 IMAGE = (3, 12, 12)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modtrain.engine.torch.cpu_graph.kernels import build, fusion
+from modtrain.engine.torch.cpu_graph.kernels import build, fusion, loops
 from tests.engine.torch.cpu_graph.replaying import KERNEL_MARKS, Replayed, channels_last
 
 pytestmark = KERNEL_MARKS
@@ -15,6 +15,7 @@ pytestmark = KERNEL_MARKS
 @pytest.fixture(autouse=True)
 def _loops_of_any_size(monkeypatch):
     monkeypatch.setattr(fusion, "_WORTH_A_LOOP", 2)
+    monkeypatch.setattr(loops, "_SMALLEST_TABLE", 1)
 
 
 FUNCTIONS = {
@@ -154,11 +155,11 @@ def test_batch_norm_and_its_activation_keep_one_array_for_the_backward_pass(acti
         return (F.avg_pool2d(y, 2),)
 
     found = Replayed(function, [data := channels_last(4, 5, 6, 6)]).check()
-    loops = [call for call in found.graph.backward if isinstance(call.op, build.CppKernel)]
+    ours = [call for call in found.graph.backward if isinstance(call.op, build.CppKernel)]
     written = {block for call in found.graph.forward for block in call.written}
-    kept = {block for call in loops for block in call.operands & written}
+    kept = {block for call in ours for block in call.operands & written}
     assert sum(block.size == data.nbytes for block in kept) == 1
-    assert sum(any(view.size == data.numel() for view in call.results) for call in loops) == 2
+    assert sum(any(view.size == data.numel() for view in call.results) for call in ours) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -186,3 +187,39 @@ def test_a_nan_passes_the_relu_and_stays_in_its_channel():
     (data := channels_last(4, 3, 5, 5))[1, 1, 2, 2] = torch.nan
     found = Replayed(lambda x: (F.batch_norm(x, None, None, training=True).relu(),), [data])
     assert found.check().step.forward()[0].isnan().sum((0, 2, 3)).tolist() == [0, 100, 0]
+
+
+def test_equal_products_cancel_exactly():
+    values = torch.randn(100)
+    found = Replayed(lambda x, a, b: (x * 2, (a * a - b**2).sqrt()), [values], [values, values])
+    assert not found.check().step.forward()[1].any()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_whose_weights_have_more_axes(training):
+    def function(x, gamma, mean, var):
+        return x * 2, F.batch_norm(x.detach(), mean, var, gamma, gamma, training)
+
+    fixed = [torch.randn(1, 5, 1, 1), *torch.rand(2, 5)]
+    Replayed(function, [channels_last(4, 5, 3, 3)], fixed).check()
+
+
+def test_a_recurrence_does_not_compute_its_past_again():
+    def function(x, weight):
+        state, total = x, 0
+        for _ in range(12):
+            state = (0.9 * state + x).tanh()
+            total = total + state @ weight
+        return (total,)
+
+    found = Replayed(function, [torch.randn(8, 8), torch.randn(8, 8)]).check()
+    sources = [call.op.source.text for call in found.graph.forward if "loop" in call.op.name]
+    assert max(text.count("hyperbolic_tangent") for text in sources) <= 2
+
+
+def test_an_operator_of_another_library_is_not_taken_for_its_namesake():
+    with torch.library._scoped_library("modtrain_loop_tests", "DEF") as library:
+        library.define("silu(Tensor self) -> Tensor")
+        library.impl("silu", torch.cos, "CPU")
+        silu = torch.ops.modtrain_loop_tests.silu
+        Replayed(lambda x: (x * silu(x.detach()),), [torch.randn(50)]).check()

@@ -25,9 +25,18 @@ pytestmark = pytest.mark.filterwarnings(
 
 STEPS = [(x, y.astype(np.int64)) for x, y in (samples(8, seed=seed) for seed in range(60))]
 
+
+@torch.library.custom_op("modtrain_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda context, grad: 2 * grad)
+
 SCRIPT = """
 GAIN, SHIFT, TABLE, SETTINGS = 1.0, torch.zeros(8, device=device), [1.0], {"slope": 0.1}
-OFFSET = torch.tensor(0.0)
+OFFSET, SIZES = torch.tensor(0.0), torch.ones(8, device=device)
 
 def activate(x, scale=1.0):
     return F.leaky_relu(x, SETTINGS["slope"]) * scale
@@ -36,7 +45,38 @@ class Config:
     residual = False
 
     def gain(self):
-        return GAIN
+        return GAIN + self.floor()
+
+    @classmethod
+    def floor(cls):
+        return 0.0
+
+class Through(nn.Module):
+    def forward(self, x):
+        return x
+
+class Balanced(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad / SIZES.mul_(0.9).add_(grad.abs().mean(0))
+
+def constrain(x):
+    net.last.weight.data = net.last.weight.data.clamp(-0.2, 0.2)
+    return x
+
+def with_fallback(x):
+    try:
+        return x * torch.linalg.cholesky(x[:1, :1]).detach()
+    except torch.linalg.LinAlgError:
+        return x
+
+def hooked(x):
+    x.register_hook(torch.neg)
+    return x
 
 class Net(nn.Module):
     temperature = 1.0
@@ -44,7 +84,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.norm, self.drop = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.2)
-        self.extra, self.last = nn.Identity(), nn.Linear(8, 4)
+        self.extra, self.last = Through(), nn.Linear(8, 4)
         self.register_buffer("mask", None, persistent=False)
         self.config = Config()
 
@@ -98,6 +138,9 @@ EDITS = [
     "Net.head = lambda self, x: self.last(x.cos())",
     "Net.forward = lambda self, x: self.last(self.norm(self.first(x)))",
     "Config.gain = lambda self: 0.5",
+    "Config.floor = classmethod(lambda cls: 0.5)",
+    "Through.__call__ = lambda self, x: x.sin()",
+    "net.extra.forward = Balanced.apply",
     "criterion.weight = torch.tensor([9.0, 1, 1, v], device=device)",
     "criterion.label_smoothing = v",
     "criterion = nn.MultiMarginLoss()",
@@ -127,6 +170,11 @@ UNTRACEABLE = {
     "net.extra.forward = lambda x: setattr(net, 'beta', net.beta + 1) or x / net.beta": "'beta'",
     "net.extra.forward = lambda x, f=cache(lambda: torch.rand(())): x * f()": "lru_cache",
     "SHIFT.requires_grad_(); kept.append(SHIFT)": "requires a gradient",
+    "net.extra.forward = constrain": ".data",
+    "net.extra.forward = hooked": "hook",
+    "net.extra.forward = lambda x: doubled(x)": "no guard",
+    "net.extra.forward = lambda x: torch.cat(x.tensor_split(x.argmax(1)[:1].cpu())[::-1])": "split",
+    "net.extra.forward = lambda x: torch.distributions.Normal(x, 0.1).rsample()": "cannot trace",
 }
 
 
@@ -197,6 +245,54 @@ def test_any_edits_at_any_steps(seed):
     edits[draw.randrange(50, 58)] = draw.choice([*UNTRACEABLE])
     run = assert_same_runs(edits, 60)
     assert run.was_a_graph(min(edits)) and run.was_a_graph(min(edits) + 1)
+
+
+@pytest.mark.cpu_only(reason="on a GPU each of these waits, and so rules a graph out")
+@pytest.mark.parametrize(
+    ("function", "is_graph"),
+    [
+        ("with_fallback", False),
+        ("lambda x: x * torch.Tensor([1.0]).add_(x.detach().mean())", True),
+        ("lambda x: x * torch.asarray([1.0]).add_(x.detach().mean())", True),
+    ],
+)
+def test_what_the_model_makes_or_catches_is_new_in_each_step(function, is_graph):
+    assert assert_same_runs({2: f"net.extra.forward = {function}"}, 12).was_a_graph(12) == is_graph
+
+
+def test_a_copied_tensor_that_becomes_a_view_of_a_written_one_applies():
+    edits = dict.fromkeys((4, 5), "SHIFT = torch.rand(8, device=device)")
+    assert_same_runs(edits | {7: "SHIFT = net.norm.running_mean[:]"}, 10)
+
+
+def test_the_callers_hooks_on_saved_tensors_apply():
+    hooks = "torch.autograd.graph.saved_tensors_hooks(lambda t: t.round(decimals=1) "
+    hooks += "if t.is_floating_point() else t, lambda t: t)"
+    run = assert_same_runs({4: f"(hooks := {hooks}).__enter__()", 7: "hooks.__exit__()"}, 9)
+    assert [step for step in run.modes if run.was_a_graph(step)] == [3, 4, 8, 9]
+
+
+def test_distributions_are_still_checked_after_a_trace():
+    assert Script({}).fit(4).was_a_graph(4)
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+@pytest.mark.parametrize("compile", ["auto", False])
+def test_between_the_passes_a_hook_applies_and_a_write_to_a_saved_weight_raises(compile):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4)).to(gpus.device())
+    module = mx.mod.Module(model, loss="cross_entropy", compile=compile)
+    module.fit(STEPS[:4], num_epoch=1)
+    module.forward(STEPS[4], is_train=True)
+    assert module.execution_mode.name.endswith("_graph") == bool(compile)
+    nn.init.zeros_(model[1].bias)  # No gradient depends on that.
+    with model[0].weight.register_hook(torch.ones_like):
+        module.backward()
+    assert model[0].weight.grad.eq(1).all()
+    module.forward(STEPS[5], is_train=True)
+    nn.init.zeros_(model[1].weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        module.backward()
 
 
 def test_a_hook_on_all_layers_applies():
@@ -271,17 +367,18 @@ def test_a_resumed_run_has_its_graph_at_once_though_the_model_has_yet_to_fill_a_
         assert module.execution_mode.name.endswith("_graph")
 
 
-class Whitens(nn.Linear):
+class Checks(nn.Linear):
     def forward(self, x):
-        return super().forward(torch.linalg.cholesky(torch.diag_embed(x + 9)).sum(1))
+        torch._assert_async((x > -9).all(), "too low")
+        return super().forward(x)
 
 
-@pytest.mark.cpu_only(reason="on a GPU the check waits, and so rules a graph out")
+@pytest.mark.cpu_only(reason="on a GPU a failed assertion spoils the process")
 def test_a_check_that_computes_nothing_still_raises():
-    module = mx.mod.Module(Whitens(6, 4), loss="cross_entropy")
+    module = mx.mod.Module(Checks(6, 4), loss="cross_entropy")
     module.fit(STEPS[:4], num_epoch=1)
     assert module.execution_mode.name == "cpu_graph"
-    with pytest.raises(torch.linalg.LinAlgError, match="not positive-definite"):
+    with pytest.raises(RuntimeError, match="too low"):
         module.forward((STEPS[0][0] - 99, STEPS[0][1]))
 
 

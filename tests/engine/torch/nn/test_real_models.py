@@ -147,6 +147,22 @@ def test_it_ends_where_its_own_loop_does(name, devices):
     assert module._exec_group.split.rows == ([5] if devices == 1 else [3, 2])
 
 
+@pytest.mark.parametrize("context", [mx.cpu(), pytest.param(mx.gpu(), marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["resnet", "vit", "bert", "gpt2"])
+def test_its_step_becomes_a_graph_that_gives_the_same(name, context, traced_early):
+    def run(model, compile):
+        mx.random.seed(1)
+        module = mx.mod.Module(model, loss=case.loss, context=context, compile=compile)
+        module.fit(batches, num_epoch=1, eval_metric="loss", optimizer=optimizer)
+        return module.execution_mode
+
+    case = CASES[name]
+    batches, model = [case.batch()] * 7, case.make(0.1 * (context == mx.cpu()))
+    run(expected := copy.deepcopy(model), False)
+    assert (mode := run(model, "auto")).name.endswith("_graph"), mode.reason
+    assert_same_model(model, expected)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_it_resumes_bit_for_bit(name, tmp_path):
     def run(*callbacks):

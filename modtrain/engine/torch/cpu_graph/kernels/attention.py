@@ -8,6 +8,9 @@ from .build import CppKernel, Source
 # With more, the scores of a head leave a core's cache.
 _MOST_TOKENS = 256
 
+# With fewer, laying out the keys takes longer than multiplying by them.
+_FEWEST_QUERIES = 8
+
 
 def forward(call: OpCall) -> list[OpCall] | None:
     if not (operands := _operands(call.arguments(), *call.results)):
@@ -32,16 +35,18 @@ def _operands(given: dict[str, Any], *results: Any) -> dict[str, Any] | None:
     """Those that both passes start with. The first is `Problem` in csrc/attention.cpp."""
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
-    arrays = query, key, value, mask or query, *results
+    output, log_sums = results
+    by_token = query, key, value, mask or query, output  # Without a mask, its strides are not read.
     if (
         given["dropout_p"]
+        or queries < _FEWEST_QUERIES
         or max(queries, keys) > _MOST_TOKENS
         or not key.shape == value.shape == (batch, heads, keys, features)
-        or any(array.strides[-1] != 1 or array.dtype is not query.dtype for array in arrays[:5])
+        or any(array.strides[-1] != 1 or array.dtype is not query.dtype for array in by_token)
         or (mask and (len(mask.shape), mask.shape[-1]) != (4, keys))
     ):
         return None
-    strides = (step for array in arrays for step in _broadcast_strides(array))
+    strides = (step for array in (*by_token, log_sums) for step in _broadcast_strides(array))
     problem = batch, heads, queries, keys, features, int(given["is_causal"]), *strides
     scale = features**-0.5 if given["scale"] is None else float(given["scale"])
     named = {"query": query, "key": key, "value": value, "mask": mask}

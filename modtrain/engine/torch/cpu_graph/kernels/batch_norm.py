@@ -92,8 +92,10 @@ def backward(call: OpCall) -> list[OpCall | Loop] | None:
 
 
 def _suits(data: View, *for_channels: View | None) -> bool:
-    has_rows = 1 < data.shape[1] < data.size
-    return has_rows and all(view.is_channels_last for view in (data, *for_channels) if view)
+    has_rows = 1 < data.shape[1] < data.size and data.is_channels_last
+    return has_rows and all(
+        view.shape == data.shape[1:2] and view.is_contiguous for view in for_channels if view
+    )
 
 
 def _by_channel(data: View, **arrays: View) -> dict[str, View]:

@@ -23,6 +23,9 @@ _FEWEST_PIXELS = 16
 _WIDEST_VECTOR = 16
 _MOST_CHANNELS = {2: 512, 4: 128}
 
+# The depthwise one keeps a vector for each pixel of an image in a core's own cache.
+_MOST_DEPTHWISE_PIXELS = 20_000
+
 # oneDNN lays the weights out anew in each call. A product spares that, and has to lay out the
 # windows instead. It is the faster with up to this many pixels for each filter.
 _PIXELS_FOR_EACH_FILTER = {"forward": 3, "data_gradient": 3, "weight_gradient": 12}
@@ -105,7 +108,8 @@ def choose(at: ConvGeometry, function: str, dtype: torch.dtype) -> str | None:
 def _method(at: ConvGeometry, given: dict[str, Any], function: str) -> str | None:
     if given["groups"] == 1:
         return choose(at, function, given["input"].dtype)
-    return "depthwise" if given["groups"] == at.channels == at.filters >= _WIDEST_VECTOR else None
+    is_depthwise = given["groups"] == at.channels == at.filters >= _WIDEST_VECTOR
+    return "depthwise" if is_depthwise and at.height * at.width <= _MOST_DEPTHWISE_PIXELS else None
 
 
 def _computing(

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..graph import MemoryBlock, OpCall, View, views
+from ..graph import Kernel, MemoryBlock, OpCall, View, views
 from .layout import channel_strides
 from .loops import Loop
 
 aten = torch.ops.aten
 
-# A kernel has those of these operands that it knows, and applies them in this order.
+# A kernel with an epilogue has "rectify" and some other of these operands, applied in this order.
 _STAGES = ("scale", "addend", "rectify", "rectified")
 
 # How many calls ahead it looks.
@@ -33,7 +33,8 @@ def with_epilogues(
 def _move_onward(
     first: OpCall, calls: list[OpCall | Loop], index: int, last_reader: Mapping[MemoryBlock, object]
 ) -> bool:
-    if "rectify" not in first.kwargs:
+    """Put `first` in the place of the later call that it can take in, if there is one."""
+    if not (isinstance(first.op, Kernel) and "rectify" in first.kwargs):
         return False
     (link,) = views(first.results)
     for place, second in enumerate(calls[index + 1 : index + _REACH], index + 1):
@@ -71,9 +72,11 @@ def _stage(link: View, call: OpCall) -> dict[str, Any] | None:
     if call.op is aten.threshold_backward.default and args[2] == 0 and is_apart(args[1]):
         return {"rectified": args[1]}
     if call.op in (aten.add.Tensor, aten.add_.Tensor) and call.arguments()["alpha"] == 1:
-        return {"addend": other} if is_apart(other := args[args[0] == link]) else None
+        other = args[1] if args[0] == link else args[0]
+        return {"addend": other} if is_apart(other) else None
     if call.op is aten.addcmul.default and call.arguments()["value"] == 1 and args[1] == link:
         by_channel = torch.float32, link.shape, channel_strides(link)
-        if all((each.dtype, each.shape, each.strides) == by_channel for each in args[::2]):
-            return {"scale": args[2], "shift": args[0]}
+        shift, _, scale = args
+        if all((each.dtype, each.shape, each.strides) == by_channel for each in (shift, scale)):
+            return {"scale": scale, "shift": shift}
     return None

@@ -45,12 +45,12 @@ _CODE = {
     "add": "{self} + {alpha} * {other}",
     "sub": "{self} - {alpha} * {other}",
     "rsub": "{other} - {alpha} * {self}",
-    "mul": "{self} * {other}",
+    "mul": "rounded({self} * {other})",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
     "div": "{self} / {other}",
     "pow 1": "{self}",
-    "pow 2": "{self} * {self}",
-    "pow 3": "{self} * {self} * {self}",
+    "pow 2": "rounded({self} * {self})",
+    "pow 3": "rounded({self} * {self} * {self})",
     "sqrt": "square_root({self})",
     "rsqrt": "1 / square_root({self})",
     "exp": "exponential({self})",
@@ -81,10 +81,9 @@ def as_assignment(call: OpCall) -> Assignment | None:
     """What `call` computes, if a loop can. All its arrays are broadcast to one shape."""
     if len(call.results) != 1 or (result := call.results[0]) is None:
         return None
-    name = getattr(getattr(call.op, "overloadpacket", None), "__name__", "").removesuffix("_")
-    if not name or not is_supported_type(call):
+    if getattr(call.op, "namespace", None) != "aten" or not is_supported_type(call):
         return None
-    given = call.arguments()
+    name, given = call.op.overloadpacket.__name__.removesuffix("_"), call.arguments()
     if call.op in _SUMS:
         return _total(given["self"], given["dim"], result, is_mean=name == "mean")
     if isinstance(variant := given.get("approximate", given.get("exponent")), Real):

@@ -13,7 +13,7 @@ from .build import CppKernel, build
 from .epilogues import with_epilogues
 from .expressions import Assignment, Term, as_assignment, replaced, views_in
 from .layout import is_supported_type
-from .loops import Loop
+from .loops import Loop, is_dense
 from .widening import widened
 
 Call = OpCall | Loop
@@ -73,16 +73,19 @@ class _Fuser:
         self._writes_left: dict[MemoryBlock, int] = {}
         for block in (block for call in calls for block in call.written):
             self._writes_left[block] = self._writes_left.get(block, 0) + 1
-        self._spread: dict[View, Term] = {}
+        self._repeated: dict[View, Term] = {}
         """What only repeats smaller arrays, and so suits a loop in any layout."""
-        self._known: dict[View, Term] = {}
+        self._computed: dict[View, Term] = {}
+        """What the closed loops have computed each dense array from."""
         self._open: list[Loop] = []
         self._done: list[Call] = []
 
     def fused(self, calls: Iterable[Call]) -> list[Call]:
         for call in calls:
             assignment = self._assignment(call) if isinstance(call, OpCall) else None
-            if isinstance(loop := (assignment and Loop.of(assignment)) or call, Loop):
+            if isinstance(call, Loop):
+                self._add(call)
+            elif assignment and (loop := Loop.of(assignment)) and loop.is_efficient:
                 self._add(loop)
             else:
                 if assignment is None or self._meeting(call):
@@ -90,8 +93,8 @@ class _Fuser:
                 self._done.append(call)
             for block in call.written:
                 self._writes_left[block] -= 1
-            if assignment and _only_repeats(assignment) and self._stays(*assignment):
-                self._spread[assignment.result] = assignment.value
+            if assignment and _only_repeats(assignment) and self._is_final(*assignment):
+                self._repeated[assignment.result] = assignment.value
         self._close(self._open)
         done, self._done = self._done, []
         return done
@@ -99,7 +102,7 @@ class _Fuser:
     def _assignment(self, call: OpCall) -> Assignment | None:
         if (found := as_assignment(call)) is None or found.result.size < _WORTH_A_LOOP:
             return None
-        (value,) = replaced([found.value], lambda view: self._spread.get(view, view))
+        (value,) = replaced([found.value], lambda view: self._repeated.get(view, view))
         return found._replace(value=value)
 
     def _add(self, loop: Loop) -> None:
@@ -127,24 +130,21 @@ class _Fuser:
     def _close(self, loops: Sequence[Loop]) -> None:
         for loop in list(loops):
             self._open.remove(loop)
-            self._done.append(loop := self._recomputing(loop))
+            self._done.append(self._recomputing(loop))
             for result, term in loop.values.items():
                 is_apart = loop.written.isdisjoint(view.block for view in views_in([term]))
-                if len(result.shape) == 1 and is_apart and self._stays(result, term):
-                    self._known[result] = term
+                if is_dense(result) and is_apart and self._is_final(result, term):
+                    self._computed[result] = term
 
     def _recomputing(self, loop: Loop) -> Loop:
         def own(view: View) -> Term:
-            term = self._known.get(view, view)
-            return (
-                term
-                if all(len(v.shape) != 1 or v in loop.loads for v in views_in([term]))
-                else view
-            )
+            term = self._computed.get(view, view)
+            is_at_hand = all(v in loop.loads for v in views_in([term]) if is_dense(v))
+            return term if is_at_hand else view
 
         return other if (other := loop.reading(own)).is_sound else loop
 
-    def _stays(self, result: View, term: Term) -> bool:
+    def _is_final(self, result: View, term: Term) -> bool:
         """Whether nothing writes to it or its sources any more. A script may, to a parameter."""
         arrays = [result, *views_in([term])]
         return not any(

@@ -24,6 +24,17 @@ from .expressions import Assignment, Expression, Term, replaced, views_in
 _MOST_ARRAYS = 24
 _MOST_CALLS = 48
 
+# A broadcast row is set up once for each table, in a core's own cache.
+_SMALLEST_TABLE, _LONGEST_ROW = 64, 16_384
+
+
+def is_dense(view: View) -> bool:
+    return len(view.shape) == 1
+
+
+def is_broadcast(view: View) -> bool:
+    return len(view.shape) == 3
+
 
 @dataclass(frozen=True, eq=False)
 class Loop:
@@ -67,9 +78,9 @@ class Loop:
     def is_sound(self) -> bool:
         """Whether the arrays agree on the tables, and what is written is met in one place only."""
         arrays = {*self.loads, *self.values}
-        broadcast = [view.shape for view in arrays if len(view.shape) == 3]
+        broadcast = [view.shape for view in arrays if is_broadcast(view)]
         tables, columns = {s[0] for s in broadcast} - {1}, {s[2] for s in broadcast}
-        sums = [view for view in self.values if len(view.shape) == 3]
+        sums = [view for view in self.values if is_broadcast(view)]
         return (
             max(len(tables), len(columns)) <= 1
             and len(arrays) <= _MOST_ARRAYS
@@ -77,11 +88,19 @@ class Loop:
             and self.operands.isdisjoint(view.block for view in sums)
         )
 
+    @property
+    def is_efficient(self) -> bool:
+        shapes = (view.shape for view in (*self.loads, *self.values) if is_broadcast(view))
+        return all(
+            rows * columns >= _SMALLEST_TABLE and columns <= _LONGEST_ROW
+            for _, rows, columns in shapes
+        )
+
     def then(self, later: Loop) -> Loop | None:
         """One loop for both, if there is one."""
         if later.size != self.size or self.calls + later.calls > _MOST_CALLS:
             return None
-        own = {view: term for view, term in self.values.items() if len(view.shape) == 1}
+        own = {view: term for view, term in self.values.items() if is_dense(view)}
         if any(view.block in self.written and view not in own for view in later.loads):
             return None
         values = self.values | later.reading(lambda view: own.get(view, view)).values
@@ -97,16 +116,14 @@ class Loop:
         """Its kernel, which may write over a dense operand that is not `needed_later`."""
         code = _Code(self.values.values())
         results, arrays = tuple(self.values), [*self.loads, *self.values]
-        shapes = [view.shape for view in arrays if len(view.shape) == 3] or [(1, self.size, 1)]
+        shapes = [view.shape for view in arrays if is_broadcast(view)] or [(1, self.size, 1)]
         tables, _, columns = max(shapes)
         operands = {"extent": (tables, self.size // tables // columns, columns), **code.arguments}
 
         spent = {
             name: view
             for view, name in code.arrays.items()
-            if len(view.shape) == 1
-            and view.block.storage is None
-            and view.block not in needed_later
+            if is_dense(view) and view.block.storage is None and view.block not in needed_later
         }
         overwrites = {}
         for number, result in enumerate(results):
@@ -156,7 +173,7 @@ class _Code:
         parameters, stores, writes = ["const Extent* extent", *self._parameters], [], list[str]()
         for number, (view, value) in enumerate(zip(results, self._results, strict=True)):
             parameters.append(f"{element(view.dtype)}* out{number}")
-            if len(view.shape) == 1:
+            if is_dense(view):
                 stores.append(f"lanes.put(out{number} + at, {value});")
             else:
                 row = f"partial + {len(writes)} * width"
@@ -207,7 +224,7 @@ class _Code:
         self.arrays[view] = name = f"in{len(self.arguments)}"
         self.arguments[name] = view
         self._parameters.append(f"const {element(view.dtype)}* {name}")
-        if len(view.shape) == 1:
+        if is_dense(view):
             return f"lanes.of({name} + at)"
         if not view.shape:
             self._before.append(f"const Vector {name}f = all(load({name}));")

@@ -151,12 +151,13 @@ extern "C" void backward(const Problem* problem, const Gradients* strides, const
                 float *own = weights[row], *slope = slopes[row];
                 const long seen = head.finish_scores(own, row, scale, mask);
                 const float log_sum = head.in(log_sums, p.log_sum)[row * p.log_sum.token];
-                Vector sums = {};
+                Vector sums = {}, mass = {};
                 along(seen, EACH(lanes) {
                     const Vector weight = lanes.or_else(exponential(lanes.of(own) - log_sum), 0);
-                    lanes.put(own, weight), sums += weight * lanes.of(slope);
+                    lanes.put(own, weight), sums += weight * lanes.of(slope), mass += weight;
                 });
-                const float mean = total(sums);
+                // The mass is one, unless a mask of huge numbers has swallowed the logarithm.
+                const float mean = total(mass) == 0 ? 0 : total(sums) / total(mass);
                 along(p.keys, EACH(lanes) {
                     lanes.put(slope, lanes.of(own) * (lanes.of(slope) - mean) * float(scale));
                 });

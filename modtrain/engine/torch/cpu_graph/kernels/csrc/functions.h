@@ -11,6 +11,12 @@ INLINE Vector within(Vector x, Vector least, Vector most) {
 }
 INLINE Vector within(Vector x, float least, float most) { return within(x, all(least), all(most)); }
 
+// Keeps a product from being fused with a later sum. Or a * a - a * a could be less than zero.
+INLINE Vector rounded(Vector x) {
+    asm("" : "+vm"(x));
+    return x;
+}
+
 INLINE Vector as_bfloat16(Vector x) { return (Vector)(upper_half(x) << 16); }
 
 INLINE Vector square_root(Vector x) {
