@@ -184,7 +184,7 @@ class MXNetExecutor(DeviceExecutor):
             view = mxnet_view(ours[name]) if name in ours else None
             # oneDNN may leave the gradient of an input in a layout of its own.
             is_direct = self.grad_req.get(name) == "write" and name not in {*copied, *self.inputs}
-            grads[name] = view if is_direct else arguments[name].zeros_like()
+            grads[name] = view if is_direct else copying.native.arg_dict[name].zeros_like()
             if view is not None and not is_direct:
                 copied_grads[name] = view, grads[name]
         native = engine.bind_to_train(self.replica, arguments, grads, aux)

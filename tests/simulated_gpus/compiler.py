@@ -34,6 +34,8 @@ def compile(function, backend="inductor", **options):
     with _unsimulated():
         from torch import _dynamo
 
+        # It has noted the simulator's methods, if a model's package imported it.
+        _dynamo.variables.tensor.all_tensor_attrs |= vars(torch._C.TensorBase) | vars(torch.Tensor)
         if not hasattr(run := _dynamo.run, "__wrapped__"):
             _dynamo.run = wraps(run)(lambda traced: _unsimulated()(run(traced)))
         return _unsimulated()(_compile(function, backend=_on_the_gpu(backend), **options))

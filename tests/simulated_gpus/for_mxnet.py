@@ -14,18 +14,24 @@ from .machine import MOST_GPUS, machine, thread
 from .streams import Stream, host, wait
 
 _STREAMS = [Stream.made_by_a_library(gpu) for gpu in range(MOST_GPUS)]
-_NDArray = mxnet.nd.NDArray
+_NDArray, _Executor = mxnet.nd.NDArray, mxnet.executor.Executor
 _real_context = _NDArray.context.fget
 
 _on_gpu = {}
 """By an array's handle: the array, so that the handle stays its own, and a tensor on its memory."""
+
+_bound = {}
+"""Likewise for the arrays that `simple_bind` has made, with the context that it was given."""
 
 
 def install():
     is_enabled = mxnet.runtime.Features.is_enabled
     mxnet.runtime.Features.is_enabled = lambda self, name: name == "CUDA" or is_enabled(self, name)
     mxnet.context.num_gpus = lambda: machine.count
-    mxnet.sym.Symbol.simple_bind = _bound_on_the_cpu(mxnet.sym.Symbol.simple_bind)
+    for name in ("simple_bind", "bind"):
+        setattr(mxnet.sym.Symbol, name, _bound_on_the_cpu(getattr(mxnet.sym.Symbol, name)))
+    for name in ("forward", "backward"):
+        setattr(_Executor, name, _passing_on_its_stream(getattr(_Executor, name)))
     mxnet.nd.from_dlpack = _noting_gpu_arrays(mxnet.nd.from_dlpack)
     _NDArray.reshape = _noting_gpu_arrays(_NDArray.reshape)
     register._imperative_invoke = _on_its_stream(register._imperative_invoke)
@@ -38,19 +44,40 @@ def install():
 
 def forget():
     _on_gpu.clear()
+    _bound.clear()
 
 
 def _context(array):
-    lent = _tensors([array])
-    return mxnet.gpu(memory.gpu_of(lent[0])) if lent else _real_context(array)
+    if lent := _tensors([array]):
+        return mxnet.gpu(memory.gpu_of(lent[0]))
+    return _bound.get(array.handle.value, (array, _real_context(array)))[1]
 
 
 def _allocating_on_the_cpu(allocate):
     return lambda shape, ctx, *others: allocate(shape, mxnet.cpu(ctx.device_id), *others)
 
 
-def _bound_on_the_cpu(simple_bind):
-    return lambda self, ctx, **options: simple_bind(self, mxnet.cpu(ctx.device_id), **options)
+def _bound_on_the_cpu(bind):
+    """On `cpu(0)`, which is where MXNet finds lent memory."""
+
+    def run(symbol, ctx, *args, **options):
+        if ctx.device_type != "gpu":
+            return bind(symbol, ctx, *args, **options)
+        executor = bind(symbol, mxnet.cpu(), *args, **options)
+        for array in (*executor.arg_arrays, *executor.aux_arrays):
+            _bound[array.handle.value] = array, ctx
+        return executor
+
+    return run
+
+
+def _passing_on_its_stream(run_pass):
+    def run(executor, *args, **options):
+        written = [*(executor.grad_arrays or ()), *executor.aux_arrays]
+        _use(executor.arg_arrays, written if run_pass.__name__ == "backward" else [])
+        return run_pass(executor, *args, **options)
+
+    return run
 
 
 def _noting_gpu_arrays(make_view):
@@ -73,15 +100,18 @@ def _noting_gpu_arrays(make_view):
 
 def _on_its_stream(invoke):
     def run(handle, inputs, keys, values, out, *others):
-        outputs = out if isinstance(out, (list, tuple)) else [out]
-        read, written = _tensors(inputs), _tensors(outputs)
-        for gpu in {memory.gpu_of(tensor) for tensor in read + written}:
-            there = ([t for t in each if memory.gpu_of(t) == gpu] for each in (read, written))
-            memory.use(_STREAMS[gpu], *there)
+        _use(inputs, out if isinstance(out, (list, tuple)) else [out])
         values = [str(value).replace("gpu(", "cpu(") for value in values]
         return invoke(handle, inputs, keys, values, out, *others)
 
     return run
+
+
+def _use(inputs, outputs):
+    read, written = _tensors(inputs), _tensors(outputs)
+    for gpu in {memory.gpu_of(tensor) for tensor in read + written}:
+        there = ([t for t in each if memory.gpu_of(t) == gpu] for each in (read, written))
+        memory.use(_STREAMS[gpu], *there)
 
 
 def _tensors(arrays):

@@ -17,6 +17,7 @@ generators = [torch.Generator().manual_seed(gpu + 1) for gpu in range(MOST_GPUS)
 _LAUNCH_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNDECLARED_VIEWS = {"set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _READ_BACK = {"_local_scalar_dense", "equal", "allclose", "_linalg_check_errors", "_ctc_loss"}
+_READ_BACK |= {"histc"}  # For the range of the values.
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
 _ONLY_FLOATS = _PRODUCTS | {"convolution", "avg_pool2d", "max_pool2d_with_indices"}

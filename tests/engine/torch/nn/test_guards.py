@@ -163,7 +163,7 @@ UNTRACEABLE = {
     "net.last.weight.register_hook(lambda grad: grad * 0.5)": "gradient hook",
     "net.last.register_full_backward_hook(lambda _, given, out: (given[0] * 2,))": "cannot trace",
     "net.norm.register_forward_hook(lambda *given: kept.append(given[2].detach()))": "a list",
-    "net.extra.forward = lambda x: x * random.random()": "Python's generator",
+    "net.extra.forward = lambda x: x * random.uniform(0, 1)": "Python's generator",
     "net.extra.forward = lambda x: x * np.random.rand()": "cannot trace",
     "net.extra.forward = lambda x: x if x.sum() > 0 else -x": "cannot trace <lambda>",
     "net.extra.forward = lambda x: x + x.nonzero().sum() / 999": "depends on values",

@@ -147,7 +147,11 @@ def test_it_ends_where_its_own_loop_does(name, devices):
     assert module._exec_group.split.rows == ([5] if devices == 1 else [3, 2])
 
 
-@pytest.mark.parametrize("context", [mx.cpu(), pytest.param(mx.gpu(), marks=pytest.mark.gpu)])
+# Hugging Face's eager steps read their masks back.
+ON_A_GPU = pytest.param(mx.gpu(), marks=pytest.mark.gpu(waits=True))
+
+
+@pytest.mark.parametrize("context", [mx.cpu(), ON_A_GPU], ids=str)
 @pytest.mark.parametrize("name", ["resnet", "vit", "bert", "gpt2"])
 def test_its_step_becomes_a_graph_that_gives_the_same(name, context, traced_early):
     def run(model, compile):

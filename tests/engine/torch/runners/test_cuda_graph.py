@@ -147,9 +147,9 @@ class IndexesByTheHost(Through):
         return self.fc(x[:, torch.arange(6).flip(0)])
 
 
-class SolvesWithAHiddenWait(Through):
+class CountsWithAHiddenWait(Through):
     def forward(self, x):
-        return self.fc(x @ torch.linalg.inv(2 * torch.eye(6, device=x.device)))
+        return self.fc(x * torch.histc(x.detach(), 6) / x.numel())
 
 
 class CopiesOnlyInTraining(Through):

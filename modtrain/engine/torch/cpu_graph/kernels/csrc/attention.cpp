@@ -52,7 +52,8 @@ struct Matrix {
             const float *scalars[R], *operands[V];
             UNROLLED for (int v = 0; v < V; ++v) operands[v] = right[0] + (first + v) * LANES;
             for (long row = 0; row < rows; row += R) {
-                UNROLLED for (int r = 0; r < R; ++r) scalars[r] = left[0] + min(row + r, rows - 1) * down;
+                UNROLLED for (int r = 0; r < R; ++r)
+                    scalars[r] = left[0] + min(row + r, rows - 1) * down;
                 decltype(empty) tile;
                 tile.add(scalars, 0, onward, operands, 0, right.step, right.rows);
                 UNROLLED for (int r = 0; r < R; ++r)
@@ -111,7 +112,8 @@ extern "C" void forward(const Problem* problem, const ELEMENT* query, const ELEM
                     greatest = at_least(greatest, lanes.or_else(lanes.of(own), lowest));
                 });
                 // A query that sees no key gives zeros, as in PyTorch.
-                const float most = across(greatest, [](Vector a, Vector b) { return at_least(a, b); });
+                const float most =
+                    across(greatest, [](Vector a, Vector b) { return at_least(a, b); });
                 const float top = most == lowest ? 0 : most;
                 along(seen, EACH(lanes) {
                     const Vector power = lanes.or_else(exponential(lanes.of(own) - top), 0);

@@ -59,9 +59,9 @@ void gather_filters(const Layout& g, const ELEMENT* weight, bool reversed, Vecto
                     load(weight + (g.first_channel(vector) + lane) * g.taps + tap);
 }
 
-void correlate(const Layout& g, const ELEMENT* images, const Picture& picture, const Vector* filters,
-               const ELEMENT* bias, long rows, long columns, long stride_y, long stride_x,
-               ELEMENT* output) {
+void correlate(const Layout& g, const ELEMENT* images, const Picture& picture,
+               const Vector* filters, const ELEMENT* bias, long rows, long columns, long stride_y,
+               long stride_x, ELEMENT* output) {
     constexpr int PIXELS = 8;
     const long channels = g.channels, taps = g.taps;
 #pragma omp parallel
@@ -141,7 +141,8 @@ extern "C" void weight_gradient(const Geometry* geometry, const ELEMENT* grad, c
                 for (long pixel = 0; pixel < pixels; ++pixel, from += channels) {
                     __builtin_prefetch(from + 64 / sizeof(ELEMENT), 0, 2);
                     const Vector factor = vector_at(from);
-                    UNROLLED for (int t = 0; t < TAPS; ++t) sums[t] += taps[t][corners[pixel]] * factor;
+                    UNROLLED for (int t = 0; t < TAPS; ++t)
+                        sums[t] += taps[t][corners[pixel]] * factor;
                 }
                 UNROLLED for (int t = 0; t < TAPS; ++t)
                     if (tap + t < g.taps) share[tap + t] += sums[t];
@@ -151,6 +152,7 @@ extern "C" void weight_gradient(const Geometry* geometry, const ELEMENT* grad, c
     for (long at = 0; at < size; ++at) {
         for (long thread = 1; thread < threads; ++thread) shares[at] += shares[thread * size + at];
         ELEMENT* to = weight_grad + g.first_channel(at / g.taps) * g.taps + at % g.taps;
-        for (long lane = 0; lane < LANES; ++lane) store(to + lane * g.taps, float(shares[at][lane]));
+        for (long lane = 0; lane < LANES; ++lane)
+            store(to + lane * g.taps, float(shares[at][lane]));
     }
 }

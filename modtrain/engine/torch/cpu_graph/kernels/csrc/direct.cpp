@@ -131,7 +131,9 @@ extern "C" void forward(const Geometry* geometry, const float* data, const float
             for (long pixel = 0; pixel < pixels && !epilogue.is_empty(); ++pixel) {
                 const long at = g.out_offset(band) + pixel * g.filters;
                 float* sums = output + at;
-                along(g.filters, EACH(lanes) { lanes.put(sums, epilogue.of(lanes.of(sums), lanes, at)); });
+                along(g.filters, EACH(lanes) {
+                    lanes.put(sums, epilogue.of(lanes.of(sums), lanes, at));
+                });
             }
         }
     }

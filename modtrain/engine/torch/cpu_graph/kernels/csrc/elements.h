@@ -43,7 +43,9 @@ INLINE void store(bfloat16* at, float x) { *at = upper_half(all(x))[0]; }
 
 INLINE Vector& vector_at(float32* at) { return *reinterpret_cast<Vector*>(at); }
 INLINE Vector vector_at(const float32* at) { return *reinterpret_cast<const Vector*>(at); }
-INLINE Vector vector_at(const bfloat16* at) { return widened(*reinterpret_cast<const Halves*>(at)); }
+INLINE Vector vector_at(const bfloat16* at) {
+    return widened(*reinterpret_cast<const Halves*>(at));
+}
 INLINE void store(float32* at, Vector x) { vector_at(at) = x; }
 INLINE void store(bfloat16* at, Vector x) { *reinterpret_cast<Halves*>(at) = narrowed(x); }
 

@@ -42,7 +42,8 @@ extern "C" void backward(long rows, long columns, const ELEMENT* grad, const ELE
                 const float mean = means[row], inverse_std = inverse_stds[row];
                 Vector sum = {}, weighted = {};
                 along(columns, EACH(lanes) {
-                    const Vector own = lanes.of(g), product = own * (lanes.of(x) - mean) * inverse_std;
+                    const Vector own = lanes.of(g);
+                    const Vector product = own * (lanes.of(x) - mean) * inverse_std;
                     lanes.put(products, lanes.of(products) + product);
                     lanes.put(grads, lanes.of(grads) + own);
                     sum += own * lanes.of(gamma), weighted += product * lanes.of(gamma);

@@ -54,7 +54,8 @@ public:
                 const long end = steps * (part + 1) / parts;
                 prepare(table, repeated);
                 for (long step = steps * part / parts; step < end; ++step) {
-                    body(table * size + step * width, min(width, size - step * width), repeated, partial);
+                    const long at = step * width;
+                    body(table * size + at, min(width, size - at), repeated, partial);
                     if (step % CHUNK == CHUNK - 1 || step == end - 1) add_up(partial, task);
                 }
             }

@@ -16,7 +16,8 @@ extern "C" void unfold(const Geometry* geometry, const ELEMENT* data, ELEMENT* w
             for (long y = top; y < top + g.window_height; ++y, to += run) {
                 const long count = y < 0 || y >= g.height ? 0 : max(end - first, 0) * g.channels;
                 if (count < run) __builtin_memset(to, 0, run * bytes);
-                const ELEMENT* from = data + ((image * g.height + y) * g.width + first) * g.channels;
+                const ELEMENT* from =
+                    data + ((image * g.height + y) * g.width + first) * g.channels;
                 if (count) __builtin_memcpy(to + (first - left) * g.channels, from, count * bytes);
             }
         }
@@ -35,7 +36,8 @@ extern "C" void fold(const Geometry* geometry, const ELEMENT* windows, ELEMENT* 
         for (long row = 0; row < g.images * g.height; ++row) {
             const long image = row / g.height, y = row % g.height + g.pad_y;
             zero(sums, padded);
-            for (long down = y % g.stride_y; down < min(g.window_height, y + 1); down += g.stride_y) {
+            for (long down = y % g.stride_y; down < min(g.window_height, y + 1);
+                 down += g.stride_y) {
                 const long out_y = (y - down) / g.stride_y;
                 for (long column = 0; column < g.out_width && out_y < g.out_height; ++column) {
                     const long window = (image * g.out_height + out_y) * g.out_width + column;
