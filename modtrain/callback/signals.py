@@ -1,5 +1,6 @@
 """Holding SIGTERM and Ctrl-C back until the run has been saved, or a step is whole."""
 
+import _signal  # `signal`, less the enumerations that make it ten times as slow.
 import os
 import signal
 import threading
@@ -62,21 +63,20 @@ class Uninterrupted:
     """Ctrl-C takes effect only after `with`, unless it comes twice. Cheap enough for each step."""
 
     def __enter__(self) -> None:
-        self._is_pending, self._handler = False, signal.getsignal(signal.SIGINT)
-        self._holds = (
-            callable(self._handler) and threading.current_thread() is threading.main_thread()
-        )
+        self._is_pending, self._handler = False, _signal.getsignal(signal.SIGINT)
+        is_main = threading.current_thread() is threading.main_thread()
+        self._holds = is_main and callable(self._handler)
         if self._holds:
-            signal.signal(signal.SIGINT, self._catch)
+            _signal.signal(signal.SIGINT, self._catch)
 
     def __exit__(self, *error: object) -> None:
         if self._holds:
-            signal.signal(signal.SIGINT, self._handler)
+            _signal.signal(signal.SIGINT, self._handler)
         if self._is_pending:
             signal.raise_signal(signal.SIGINT)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         if self._is_pending:
             self._is_pending = False
-            self._handler(number, frame)  # type: ignore[operator, misc]
+            self._handler(number, frame)
         self._is_pending = True

@@ -30,7 +30,7 @@ def load_out_grads(buffers: Tensors, out_grads: Gradients) -> None:
     for buffer, grad in zip(buffers, out_grads, strict=False):
         if grad is None:
             buffer.zero_()
-        elif grad is not buffer:
+        elif not grad.is_set_to(buffer):
             buffer.copy_(grad.reshape(buffer.shape))
 
 

@@ -35,8 +35,8 @@ struct Matrix {
     }
 
     void read_transposed(const ELEMENT* from, long column_step) const {
-        for (long column = 0; column < columns; ++column, from += column_step)
-            for (long row = 0; row < rows; ++row) values[row * step + column] = load(from + row);
+        for (long at = 0; at < columns; at += LANES, from += LANES * column_step)
+            copy_transposed(values + at, step, from, column_step, columns - at, rows);
     }
 
     void write(ELEMENT* to, long row_step) const {

@@ -29,6 +29,11 @@ void fill_panel(float* panel, long width, const Matrix& m, const float* from, lo
     }
     // Whole vectors are stored, and past the last column they repeat it.
     for (long c = 0; c < width; c += LANES) {
+        if (m.row_step == 1) {
+            const float* first = from + c * m.column_step;
+            copy_transposed(panel + c, width, first, m.column_step, columns - c, m.rows);
+            continue;
+        }
         const float* sources[LANES];
         for (long lane = 0; lane < LANES; ++lane)
             sources[lane] = from + min(c + lane, columns - 1) * m.column_step;

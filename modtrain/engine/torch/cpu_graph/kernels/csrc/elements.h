@@ -121,3 +121,45 @@ INLINE float across(Vector x, Combine combine) {
 }
 
 INLINE float total(Vector x) { return across(x, [](Vector a, Vector b) { return a + b; }); }
+
+// The lanes at these places among those of `a` and then `b`.
+INLINE Vector picked(Vector a, Vector b, Words places) {
+#ifdef __clang__
+    Vector found;
+    UNROLLED for (int lane = 0; lane < LANES; ++lane)
+        found[lane] = (places[lane] < LANES ? a : b)[places[lane] % LANES];
+    return found;
+#else
+    return __builtin_shuffle(a, b, places);
+#endif
+}
+
+// Swaps the blocks beside the diagonal, then those within each block, and so on.
+INLINE void transpose(Vector (&rows)[LANES]) {
+    UNROLLED for (int apart = LANES / 2; apart; apart /= 2) {
+        Words places = {};
+        UNROLLED for (int lane = 0; lane < LANES; ++lane)
+            places[lane] = lane & apart ? LANES + lane - apart : lane;
+        UNROLLED for (int row = 0; row < LANES; ++row) {
+            if (row & apart) continue;
+            const Vector upper = rows[row], lower = rows[row + apart];
+            rows[row] = picked(upper, lower, places);
+            rows[row + apart] = picked(upper, lower, places + apart);
+        }
+    }
+}
+
+// Fills one vector of each of `length` rows from as many columns, each of which lies in one piece.
+// Past the last of the `count` columns, it repeats that.
+template <class Element>
+INLINE void copy_transposed(float* to, long row_step, const Element* from, long column_step,
+                            long count, long length) {
+    along(length, EACH(lanes) {
+        Vector block[LANES];
+        UNROLLED for (int c = 0; c < LANES; ++c)
+            block[c] = lanes.of(from + min(c, count - 1) * column_step);
+        transpose(block);
+        UNROLLED for (int row = 0; row < LANES; ++row)
+            if (row < lanes.count) vector_at(to + (lanes.at + row) * row_step) = block[row];
+    });
+}
