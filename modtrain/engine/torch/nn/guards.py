@@ -27,6 +27,9 @@ from ...._trees import branches
 from ...outputs import named_outputs, without_arrays
 from ..runners.base import Ineligible
 
+# Those of torch 2.6 miss cached functions and some aliases. This is the oldest known to hold.
+HAS_TIGHT_GUARDS = torch.__version__ >= (2, 11)  # type: ignore[operator]
+
 _METHODS = FunctionType, property, classmethod, staticmethod
 
 
@@ -41,6 +44,8 @@ class GuardedGraph:
     """
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        if not HAS_TIGHT_GUARDS:
+            raise Ineligible("graphs of a PyTorch model need torch 2.11")
         self._function, self._backend = function, _Backend()
         self._hooks = global_module_hooks()
         if any(self._hooks):

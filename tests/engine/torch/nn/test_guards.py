@@ -140,7 +140,6 @@ EDITS = [
     "Config.gain = lambda self: 0.5",
     "Config.floor = classmethod(lambda cls: 0.5)",
     "Through.__call__ = lambda self, x: x.sin()",
-    "net.extra.forward = Balanced.apply",
     "criterion.weight = torch.tensor([9.0, 1, 1, v], device=device)",
     "criterion.label_smoothing = v",
     "criterion = nn.MultiMarginLoss()",
@@ -171,9 +170,7 @@ UNTRACEABLE = {
     "net.extra.forward = lambda x, f=cache(lambda: torch.rand(())): x * f()": "lru_cache",
     "SHIFT.requires_grad_(); kept.append(SHIFT)": "requires a gradient",
     "net.extra.forward = constrain": ".data",
-    "net.extra.forward = hooked": "hook",
     "net.extra.forward = lambda x: doubled(x)": "no guard",
-    "net.extra.forward = lambda x: torch.cat(x.tensor_split(x.argmax(1)[:1].cpu())[::-1])": "split",
     "net.extra.forward = lambda x: torch.distributions.Normal(x, 0.1).rsample()": "cannot trace",
 }
 
@@ -236,6 +233,18 @@ def test_python_that_a_graph_would_leave_out_runs_at_every_step(edit):
     run = assert_same_runs({5: edit}, 9)
     assert run.was_a_graph(5) and not any(map(run.was_a_graph, range(6, 10)))
     assert UNTRACEABLE[edit] in run.modes[9].reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "Balanced.apply",
+        "hooked",
+        "lambda x: torch.cat(x.tensor_split(x.argmax(1)[:1].cpu())[::-1])",
+    ],
+)
+def test_what_only_some_versions_of_pytorch_trace_applies(function):
+    assert assert_same_runs({5: f"net.extra.forward = {function}"}, 9).was_a_graph(5)
 
 
 @pytest.mark.parametrize("seed", range(6))
