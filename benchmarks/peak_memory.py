@@ -23,7 +23,7 @@ from torch import nn
 import modtrain as mx
 
 # Enough for every execution mode that `fit` moves through.
-STEPS = 14
+STEPS = 28
 
 
 class Perceptron(nn.Sequential):
@@ -93,7 +93,7 @@ WORKS = {
     "MLP, our adam": Work(Perceptron, vectors, ADAMW, ("adam", {"learning_rate": 1e-4})),
     "MLP, momentum, accumulated and clipped": Work(Perceptron, vectors, SGD, None, 2, 1.0),
     "ResNet-101, momentum, 8 small images": Work(resnet, images, SGD),
-    "ResNet-101, momentum, 36 large images": Work(resnet, partial(images, 36, 224), SGD),
+    "ResNet-101, momentum, 12 large images": Work(resnet, partial(images, 12, 224), SGD),
     "GPT-2, AdamW, clipped": Work(gpt2, tokens, ADAMW, clip_norm=1.0),
     "GPT-2 in bfloat16, LoRA": Work(lora, tokens, ADAMW),
 }

@@ -8,17 +8,17 @@ import optax
 
 from .flax_networks import NETWORKS, as_variables, as_weights
 from .trainer import Trainer, going_round
-from .workloads import MOMENTUM, RATE, Job, Weights
+from .workloads import MOMENTUM, Job, Weights
 
 
 class FlaxLoop(Trainer):
     """One executable a step, with its buffers donated, and no wait before the stretch ends."""
 
-    def __init__(self, job: Job, rate: float = RATE) -> None:
+    def __init__(self, job: Job, rate: float | None = None) -> None:
         super().__init__(job, rate)
         self._device = jax.devices("gpu" if job.gpu else "cpu")[0]
         self._model = NETWORKS[self.workload.network](self.workload.precision)
-        self._optimizer = optax.sgd(rate, MOMENTUM)
+        self._optimizer = optax.sgd(self.rate, MOMENTUM)
         data, labels = job.samples()
         pieces = (np.split(a, self.workload.batches) for a in (np.moveaxis(data, 1, -1), labels))
         self._batches = jax.device_put(list(zip(*pieces, strict=True)), self._device)

@@ -12,7 +12,7 @@ import torch
 
 from .torch_loop import TorchTrainer
 from .trainer import going_round
-from .workloads import MOMENTUM, RATE, Job
+from .workloads import MOMENTUM, Job
 
 PRECISIONS = {"float32": "32-true", "bfloat16": "bf16-mixed"}
 
@@ -24,7 +24,7 @@ class LightningFit(TorchTrainer):
     model to the device and back.
     """
 
-    def __init__(self, job: Job, rate: float = RATE) -> None:
+    def __init__(self, job: Job, rate: float | None = None) -> None:
         super().__init__(job, rate, torch.contiguous_format)
         warnings.filterwarnings("ignore", module="lightning")
         logging.disable(logging.INFO)

@@ -8,14 +8,14 @@ import numpy as np
 
 from . import symbols
 from .trainer import Trainer
-from .workloads import MOMENTUM, RATE, Job, Weights
+from .workloads import MOMENTUM, Job, Weights
 
 
 class ModuleFit(Trainer):
     """Each stretch is one call of `fit`, on an `NDArrayIter`."""
 
     def __init__(
-        self, mx: Any, job: Job, rate: float = RATE, cpus: int = 1, **module_options: Any
+        self, mx: Any, job: Job, rate: float | None = None, cpus: int = 1, **module_options: Any
     ) -> None:
         super().__init__(job, rate)
         self.mx, self.context = mx, mx.gpu() if job.gpu else mx.cpu()
@@ -64,7 +64,7 @@ class ModuleFit(Trainer):
 
 
 class MXNetFit(ModuleFit):
-    def __init__(self, job: Job, rate: float = RATE, cpus: int = 1) -> None:
+    def __init__(self, job: Job, rate: float | None = None, cpus: int = 1) -> None:
         # Each call of its `fit` remarks that the module is already set up.
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)

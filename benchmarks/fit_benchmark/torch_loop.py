@@ -4,11 +4,11 @@ import torch
 
 from . import torch_networks
 from .trainer import Trainer, going_round
-from .workloads import MOMENTUM, RATE, Job, Weights
+from .workloads import MOMENTUM, Job, Weights
 
 
 class TorchTrainer(Trainer):
-    def __init__(self, job: Job, rate: float, layout: torch.memory_format) -> None:
+    def __init__(self, job: Job, rate: float | None, layout: torch.memory_format) -> None:
         super().__init__(job, rate)
         self.device = "cuda" if job.gpu else "cpu"
         network = torch_networks.build(self.workload)
@@ -31,10 +31,12 @@ class TorchTrainer(Trainer):
 class TorchLoop(TorchTrainer):
     """With the best ordinary settings: channels-last, fused SGD, and no wait for the GPU."""
 
-    def __init__(self, job: Job, rate: float = RATE, compile: str | None = None) -> None:
+    def __init__(self, job: Job, rate: float | None = None, compile: str | None = None) -> None:
         super().__init__(job, rate, torch.channels_last)
         torch.backends.cudnn.benchmark = True
-        self._optimizer = torch.optim.SGD(self.network.parameters(), rate, MOMENTUM, fused=True)
+        self._optimizer = torch.optim.SGD(
+            self.network.parameters(), self.rate, MOMENTUM, fused=True
+        )
         self._correct = torch.zeros((), dtype=torch.int64, device=self.device)
         self._forward = self.loss_and_hits
         if (precision := self.workload.precision) != "float32":
@@ -63,7 +65,7 @@ class CapturedLoop(TorchLoop):
 
     _EAGER_STEPS = 3
 
-    def __init__(self, job: Job, rate: float = RATE) -> None:
+    def __init__(self, job: Job, rate: float | None = None) -> None:
         super().__init__(job, rate, compile="default")
         self._batch = [torch.empty_like(each) for each in self.batches[0]]
         self._graph, self._stream, self._steps = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
@@ -88,7 +90,7 @@ class InferenceLoop(TorchTrainer):
     """It predicts, and gives the norm of its outputs in the place of an accuracy."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job, RATE, torch.channels_last)
+        super().__init__(job, None, torch.channels_last)
         self.network.eval()
 
     def train(self, steps: int) -> float:

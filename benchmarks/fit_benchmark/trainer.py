@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import TypeVar
 
-from .workloads import RATE, Job, Weights
+from .workloads import Job, Weights
 
 Batch = TypeVar("Batch")
 
@@ -16,8 +16,9 @@ class Trainer(ABC):
     The samples are put on the device beforehand, as a DALI pipeline would leave them.
     """
 
-    def __init__(self, job: Job, rate: float = RATE) -> None:
-        self.job, self.workload, self.rate = job, job.workload, rate
+    def __init__(self, job: Job, rate: float | None = None) -> None:
+        self.job, self.workload = job, job.workload
+        self.rate = self.workload.rate if rate is None else rate
 
     @abstractmethod
     def train(self, steps: int) -> float:

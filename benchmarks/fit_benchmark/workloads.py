@@ -32,6 +32,7 @@ class Workload:
     """After which the losses are compared."""
     short_runs: tuple[int, ...] = _SHORT_RUNS
     precision: str = "float32"
+    rate: float = RATE
     package: str | None = None
     vocabulary: int = 0
     """Set if the samples are rows of tokens."""
@@ -120,7 +121,8 @@ def _published(name: str, package: str, network: str, **changes: Any) -> Workloa
 PUBLISHED = {
     "tv-resnet18": _published("torchvision ResNet-18", "torchvision", "resnet18"),
     "tv-resnet50": _published("torchvision ResNet-50", "torchvision", "resnet50"),
-    "mobilenetv2": _published("torchvision MobileNetV2", "torchvision", "mobilenet_v2"),
+    # At the usual rate, rounding takes even PyTorch's two loops to losses that are 6% apart.
+    "mobilenetv2": _published("torchvision MobileNetV2", "torchvision", "mobilenet_v2", rate=1e-3),
     "timm-resnet18": _published("timm ResNet-18", "timm", "resnet18"),
     "vit-tiny": _published("timm ViT-tiny", "timm", "vit_tiny_patch16_224"),
     "efficientnet": _published("timm EfficientNet-B0", "timm", "efficientnet_b0"),
