@@ -60,8 +60,13 @@ lint: .venv/current/.ready
 	.venv/current/bin/lint-imports
 
 benchmark: environments
-	.venv/mxnet/bin/python benchmarks/fit.py
+	.venv/current/bin/python benchmarks/fit.py --published --torch-compile
+	.venv/current/bin/python benchmarks/fit.py --published --torch-compile --precision bfloat16
+	.venv/current/bin/python benchmarks/fit.py --predict
+	.venv/mxnet/bin/python benchmarks/fit.py --torch-compile
+	.venv/mxnet/bin/python benchmarks/fit.py --mxnet-engine
 	.venv/current/bin/python benchmarks/fit.py --torch --flax
+	.venv/current/bin/python benchmarks/fit.py --published --profile
 	.venv/mxnet/bin/python benchmarks/fit.py --profile
 	.venv/mxnet/bin/python benchmarks/loader.py
 	.venv/current/bin/python benchmarks/workers.py

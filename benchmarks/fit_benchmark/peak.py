@@ -25,7 +25,16 @@ def forward_flops(job: Job) -> float:
 
 @cache
 def flops_a_second(precision: str, gpu: bool) -> float:
-    """The best that a large matrix product reaches, as such or as a convolution."""
+    """The best that a large matrix product reaches, as such or as a convolution.
+
+    A CPU without instructions for bfloat16 is at its best when it widens that to float32.
+    """
+    if precision != "float32" and not gpu:
+        return max(_measure(precision, gpu), flops_a_second("float32", gpu))
+    return _measure(precision, gpu)
+
+
+def _measure(precision: str, gpu: bool) -> float:
     size, kind = 8192 if gpu else 2048, {"device": "cuda" if gpu else "cpu"}
     left, right = (torch.randn(size, size, **kind).to(getattr(torch, precision)) for _ in range(2))
     image, filters = left.view(1, size, 1, size).permute(0, 3, 1, 2), right[:, :, None, None]
