@@ -14,13 +14,22 @@ def build(workload: Workload) -> nn.Module:
     if workload.package == "torchvision":
         import torchvision
 
-        options = {"dropout": 0.0} if name == "mobilenet_v2" else {"zero_init_residual": True}
-        return torchvision.models.get_model(name, **options)
+        if name == "mobilenet_v2":
+            return _with_zero_residuals(torchvision.models.mobilenet_v2(dropout=0.0))
+        return torchvision.models.get_model(name, zero_init_residual=True)
     if workload.package == "timm":
         import timm
 
         return timm.create_model(name, **({"img_size": workload.shape[1]} if "vit" in name else {}))
     return _Logits(_small_gpt2(workload))
+
+
+def _with_zero_residuals(model: nn.Module) -> nn.Module:
+    """Or the first steps are so chaotic that even PyTorch's two loops end far apart."""
+    for block in model.modules():
+        if getattr(block, "use_res_connect", False):
+            nn.init.zeros_(block.conv[-1].weight)
+    return model
 
 
 def _small_gpt2(workload: Workload) -> nn.Module:

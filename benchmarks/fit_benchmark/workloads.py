@@ -121,7 +121,7 @@ def _published(name: str, package: str, network: str, **changes: Any) -> Workloa
 PUBLISHED = {
     "tv-resnet18": _published("torchvision ResNet-18", "torchvision", "resnet18"),
     "tv-resnet50": _published("torchvision ResNet-50", "torchvision", "resnet50"),
-    # At the usual rate, rounding takes even PyTorch's two loops to losses that are 6% apart.
+    # At the usual rate, rounding soon takes two runs of it to losses that are far apart.
     "mobilenetv2": _published("torchvision MobileNetV2", "torchvision", "mobilenet_v2", rate=1e-3),
     "timm-resnet18": _published("timm ResNet-18", "timm", "resnet18"),
     "vit-tiny": _published("timm ViT-tiny", "timm", "vit_tiny_patch16_224"),
