@@ -28,7 +28,7 @@ class MemoryBlock:
 
     size: int
     """In bytes."""
-    storage: torch.UntypedStorage | None = None
+    storage: torch.UntypedStorage | None = field(default=None, repr=False)
     """None for what the step computes, until that is given a place."""
     start: int = 0
     """Where in `storage` it starts, in bytes."""

@@ -167,6 +167,7 @@ class _Code:
         self._repeats: list[str] = []
         self._lines: dict[str, str] = {}
         self._names: dict[Term, str] = {}
+        self._numbers: dict[str, str] = {}
         self._results = list(map(self._name, terms))
 
     def function(self, results: Sequence[View]) -> str:
@@ -213,9 +214,10 @@ class _Code:
     def _number(self, value: float) -> str:
         if value == 1:
             return "all(1)"  # As most factors are.
-        known = (name for name, own in self.arguments.items() if repr(own) == repr(value))
-        if (name := next(known, None)) is None:
-            self.arguments[name := f"in{len(self.arguments)}"] = value
+        digits = value.hex()  # Unlike the number, these tell -0 from 0, and find a NaN again.
+        if (name := self._numbers.get(digits)) is None:
+            self._numbers[digits] = name = f"in{len(self.arguments)}"
+            self.arguments[name] = value
             self._parameters.append(f"double {name}")
             self._before.append(f"const Vector {name}f = all({name});")
         return f"{name}f"
