@@ -66,8 +66,10 @@ class CpuGraphRunner:
 
     def forward(self) -> list[torch.Tensor]:
         self._is_resident = True
-        for _, call in self.forward_calls:
-            call()
+        # Nothing is recorded. But without it, oneDNN's LSTM keeps nothing for its backward pass.
+        with torch.enable_grad():
+            for _, call in self.forward_calls:
+                call()
         return self._outputs
 
     def backward(self, out_grads: Gradients, sink: GradientSink | None = None) -> None:
