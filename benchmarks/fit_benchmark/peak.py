@@ -1,5 +1,6 @@
 """How much arithmetic a model needs, and how much this machine can do."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from . import torch_networks
 from .workloads import Job
+
+_SECONDS = 5
 
 
 @torch.no_grad()
@@ -39,7 +42,11 @@ def _measure(precision: str, gpu: bool) -> float:
     left, right = (torch.randn(size, size, **kind).to(getattr(torch, precision)) for _ in range(2))
     image, filters = left.view(1, size, 1, size).permute(0, 3, 1, 2), right[:, :, None, None]
     ways = [lambda: left @ right.T, lambda: F.conv2d(image, filters)]
-    return 2 * size**3 / min(_seconds(way, gpu) for way in ways for _ in range(8))
+    # For some seconds, or a slow spell of a shared machine would pass for its peak.
+    deadline, best = time.perf_counter() + _SECONDS, math.inf
+    while time.perf_counter() < deadline:
+        best = min(best, *(_seconds(way, gpu) for way in ways))
+    return 2 * size**3 / best
 
 
 def _seconds(work: Callable[[], torch.Tensor], gpu: bool) -> float:

@@ -121,11 +121,11 @@ def _published(name: str, package: str, network: str, **changes: Any) -> Workloa
 PUBLISHED = {
     "tv-resnet18": _published("torchvision ResNet-18", "torchvision", "resnet18"),
     "tv-resnet50": _published("torchvision ResNet-50", "torchvision", "resnet50"),
-    # At the usual rate, rounding soon takes two runs of it to losses that are far apart.
+    # At the usual rate, rounding soon takes two runs of this or EfficientNet far apart.
     "mobilenetv2": _published("torchvision MobileNetV2", "torchvision", "mobilenet_v2", rate=1e-3),
     "timm-resnet18": _published("timm ResNet-18", "timm", "resnet18"),
     "vit-tiny": _published("timm ViT-tiny", "timm", "vit_tiny_patch16_224"),
-    "efficientnet": _published("timm EfficientNet-B0", "timm", "efficientnet_b0"),
+    "efficientnet": _published("timm EfficientNet-B0", "timm", "efficientnet_b0", rate=1e-3),
     "convnext": _published("timm ConvNeXt-atto", "timm", "convnext_atto"),
     "gpt2": _published(
         "transformers GPT-2", "transformers", "gpt2", shape=(128,), batch_size=8, vocabulary=8192
