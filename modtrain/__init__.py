@@ -2,14 +2,18 @@
 
 from . import (
     attribute,
+    autograd,
     base,
     callback,
     context,
     contrib,
     dali,
+    engine,
     errors,
     executor,
     executor_manager,
+    gluon,
+    horovod,
     image,
     initializer,
     io,
@@ -23,11 +27,13 @@ from . import (
     ndarray,
     operator,
     optimizer,
+    profiler,
     random,
     recordio,
     rnn,
     symbol,
     test_utils,
+    util,
     visualization,
 )
 from . import image as img
@@ -47,6 +53,7 @@ from .base import MXNetError
 from .context import Context, cpu, cpu_pinned, current_context, gpu, num_gpus
 from .errors import ShapeError
 from .export import to_torch
+from .util import is_np_array, is_np_shape
 
 __version__ = "0.1.0"
 
@@ -57,6 +64,7 @@ __all__ = [
     "ShapeError",
     "alias_mxnet",
     "attribute",
+    "autograd",
     "base",
     "callback",
     "context",
@@ -65,15 +73,20 @@ __all__ = [
     "cpu_pinned",
     "current_context",
     "dali",
+    "engine",
     "errors",
     "executor",
     "executor_manager",
+    "gluon",
     "gpu",
+    "horovod",
     "image",
     "img",
     "init",
     "initializer",
     "io",
+    "is_np_array",
+    "is_np_shape",
     "kv",
     "kvstore",
     "lr_scheduler",
@@ -89,6 +102,7 @@ __all__ = [
     "num_gpus",
     "operator",
     "optimizer",
+    "profiler",
     "random",
     "recordio",
     "rnd",
@@ -97,6 +111,7 @@ __all__ = [
     "symbol",
     "test_utils",
     "to_torch",
+    "util",
     "visualization",
     "viz",
 ]

@@ -54,6 +54,10 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(found.name, (found.major, found.minor), found.total_memory)
 
 
+def free_and_total_memory(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.mem_get_info(device)
+
+
 def library_versions() -> dict[str, str]:
     """Of the NVIDIA libraries that PyTorch uses."""
     if torch.version.cuda is None:

@@ -89,8 +89,8 @@ class ProcessGroup:
         """Within `with`, a collective that fails raises `WorkerError`."""
         return _PLAINLY
 
-    def broadcast(self, flat: torch.Tensor) -> None:
-        """Replace a flat buffer with that of rank 0."""
+    def broadcast(self, flat: torch.Tensor, root: int = 0) -> None:
+        """Replace a flat buffer with that of the worker `root`."""
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -134,10 +134,10 @@ class _TorchProcessGroup(ProcessGroup):
     def uses_nccl(self, device: torch.device) -> bool:
         return self._group_for(device) is not self.gloo
 
-    def broadcast(self, flat: torch.Tensor) -> None:
+    def broadcast(self, flat: torch.Tensor, root: int = 0) -> None:
         group = self._group_for(flat.device)
         with self.naming_lost_workers():
-            dist.broadcast(flat, 0, group)
+            dist.broadcast(flat, root, group)
 
     def _start_all_reduce(self, flat: torch.Tensor, group: Any) -> Any:
         with self.naming_lost_workers():

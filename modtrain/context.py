@@ -13,7 +13,7 @@ from . import _cuda
 from ._optional import is_mxnet
 from .errors import DeviceError
 
-__all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "num_gpus"]
+__all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "gpu_memory_info", "num_gpus"]
 
 _TYPE_IDS = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
 
@@ -85,6 +85,11 @@ def gpu(device_id: int = 0) -> Context:
 def num_gpus() -> int:
     """How many CUDA devices this process can use."""
     return _cuda.device_count()
+
+
+def gpu_memory_info(device_id: int = 0) -> tuple[int, int]:
+    """The free and the total bytes of a GPU."""
+    return _cuda.free_and_total_memory(torch_device(gpu(device_id)))
 
 
 def current_context() -> Context:

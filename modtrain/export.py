@@ -1,23 +1,20 @@
-"""A way out: a symbol and its parameters as a `torch.nn.Module`."""
+"""A way out: a symbol and its parameters, or a hybrid block, as a `torch.nn.Module`."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .errors import ParameterError
+from .gluon import HybridBlock
 from .ndarray.interop import as_tensor
-from .ops import LossHead, Operator
-from .symbol import Symbol, load_json
-from .symbol.graph import substitute, walk
-from .symbol.lowering import Program, lower
+from .symbol import load_json
+from .symbol.torch_module import SymbolModule
 
 
 def to_torch(
     symbol: Any,
-    arg_params: Mapping[str, Any],
+    arg_params: Mapping[str, Any] | None = None,
     aux_params: Mapping[str, Any] | None = None,
     *,
     data_names: Sequence[str] | None = None,
@@ -26,90 +23,22 @@ def to_torch(
 
     It takes a tensor for each of `data_names`, by position or by name. By default those are the
     variables that have no value, labels aside. It gives a tensor, or a tuple of several.
+
+    A `HybridBlock` brings its own values. Its inputs are those of `export`, unless `data_names`
+    names them. What it does not train does not require a gradient.
     """
-    if not hasattr(symbol, "tojson"):
-        raise TypeError(f"to_torch takes a Symbol, but got a {type(symbol).__name__}")
-    graph = SymbolModule(
-        load_json(symbol.tojson()), {**arg_params, **(aux_params or {})}, data_names
-    )
-    return graph.eval()
-
-
-class SymbolModule(nn.Module):
-    """Runs a graph. Loss heads give their predictions, and pass gradients like any other layer."""
-
-    def __init__(
-        self, symbol: Symbol, arrays: Mapping[str, Any], data_names: Sequence[str] | None
-    ) -> None:
-        super().__init__()
-        self._symbol = symbol
-        variables, states = self._programs[False].inputs, set(symbol.list_auxiliary_states())
-        unset = [name for name in variables if name not in arrays]
-        self.data_names = _inputs(variables, unset, states, data_names)
-        self._attributes: dict[str, str] = {}
-        for name in variables:
-            if name not in self.data_names:
-                value = as_tensor(arrays[name]).clone(memory_format=torch.contiguous_format)
-                self._keep(name, value, is_learned=name not in states and value.is_floating_point())
-
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
-        values = {**dict(zip(self.data_names, inputs, strict=False)), **named}
-        if len(inputs) + len(named) != len(values) or values.keys() != set(self.data_names):
-            raise TypeError(
-                f"the model takes {self.data_names}, but got {len(inputs)} input(s) by position "
-                f"and {list(named)} by name"
-            )
-        values.update({name: getattr(self, own) for name, own in self._attributes.items()})
-        program = self._programs[self.training]
-        outputs, _, _, statistics = program.function(*[values[name] for name in program.inputs])
-        for (name, momentum), statistic in zip(program.running, statistics, strict=True):
-            values[name].lerp_(statistic.detach(), 1 - momentum)
-        return outputs if len(outputs) > 1 else outputs[0]
-
-    def extra_repr(self) -> str:
-        return f"{', '.join(self.data_names)} -> {', '.join(self._symbol.list_outputs())}"
-
-    def _keep(self, name: str, value: Tensor, *, is_learned: bool) -> None:
-        attribute = name.replace(".", "_")
-        while hasattr(self, attribute):
-            attribute += "_"
-        self._attributes[name] = attribute
-        if is_learned:
-            self.register_parameter(attribute, nn.Parameter(value))
-        else:
-            self.register_buffer(attribute, value)
-
-    @cached_property
-    def _programs(self) -> dict[bool, Program]:
-        predicting = Symbol(substitute(self._symbol._heads, {}))
-        for node in walk(predicting._heads):
-            if isinstance(node.op, LossHead):
-                node.op, node.inputs = _Prediction(node.op), node.inputs[:1]
-        return {training: lower(predicting, training=training) for training in (False, True)}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_programs"}
-
-
-class _Prediction(Operator):
-    """A loss head's forward pass, as an ordinary operator."""
-
-    def __init__(self, head: LossHead) -> None:
-        self.forward = head.forward
-        self.output_shapes = head.output_shapes  # type: ignore[method-assign]
-
-
-def _inputs(
-    variables: Sequence[str], unset: list[str], states: set[str], given: Sequence[str] | None
-) -> list[str]:
-    if given is None:
-        endings = ("_weight", "_bias", "_gamma", "_beta", "_parameters")
-        given = [name for name in unset if name not in states and not name.endswith(endings)]
-    if unknown := [name for name in given if name not in variables]:
-        raise ValueError(f"no prediction depends on a variable called {', '.join(unknown)}")
-    if missing := [name for name in unset if name not in given]:
-        raise ParameterError(
-            f"there is no value for {', '.join(missing)}. Put each in arg_params or aux_params, "
-            "or in data_names if it is an input."
-        )
-    return list(given)
+    frozen: list[str] = []
+    if isinstance(block := symbol, HybridBlock):
+        symbol, args, aux = block._as_checkpoint(data_names)
+        arg_params, aux_params = args | dict(arg_params or {}), aux | dict(aux_params or {})
+        data_names = data_names or block._cached_graph.input_names
+        frozen = [
+            name for name, param in block.collect_params().items() if param.grad_req == "null"
+        ]
+    elif not hasattr(symbol, "tojson"):
+        raise TypeError(f"to_torch takes a Symbol or a HybridBlock, not a {type(symbol).__name__}")
+    values = {
+        name: as_tensor(value).clone(memory_format=torch.contiguous_format)
+        for name, value in {**(arg_params or {}), **(aux_params or {})}.items()
+    }
+    return SymbolModule(load_json(symbol.tojson()), values, data_names, frozen).eval()

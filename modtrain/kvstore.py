@@ -31,6 +31,7 @@ _ONE_PROCESS = (
     "device",
     "nccl",
     "local_update_cpu",
+    "local_allreduce",
     "local_allreduce_cpu",
     "local_allreduce_device",
 )
@@ -49,7 +50,7 @@ class KVStore:
     def __init__(self, name: str = "local", *, timeout: float = _distributed.TIMEOUT) -> None:
         if not isinstance(name, str):
             raise TypeError(f"kvstore must be a name, a KVStore or None, but is {name!r}")
-        if "async" in name:
+        if "async" in (name := name.lower()):
             raise UnsupportedError(
                 f"kvstore {name!r} lets a parameter server apply each worker's stale gradients as "
                 "they come, and modtrain has no such server. Use 'dist_sync'."

@@ -16,7 +16,7 @@ __all__ = ["Monitor"]
 class Monitor:
     """Every `interval` batches, applies `stat_func` to the arrays whose names match `pattern`.
 
-    Those are the layers' outputs in each forward pass between `tic` and `toc`, and then the
+    Those are the layers' outputs and gradients in each pass between `tic` and `toc`, and then the
     arguments and auxiliary states. `stat_func` returns an array or a list of them; by default, the
     root mean square. `sort` orders the results by name, and `monitor_all` adds the layers' inputs.
     """

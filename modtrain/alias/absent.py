@@ -3,6 +3,7 @@
 import opcode
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any, NoReturn
@@ -15,25 +16,15 @@ class AbsentError(UnsupportedError, AttributeError):
     """A name of MXNet's was used that modtrain lacks. `hasattr` takes this for a no."""
 
 
-class StandIn(ModuleType):
-    """A module, class or function that can be imported, named and subclassed, but not used."""
+class _Unusable:
+    """What the two kinds of stand-in share. `__name__` is the whole path."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
-        self.__path__ = []
-        self.__spec__ = ModuleSpec(path, None, is_package=True)
+    __name__: str
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise _absent(f"{self.__name__}.{name}")
         return ours_or_stand_in(f"{self.__name__}.{name}")
-
-    def __mro_entries__(self, bases: object) -> tuple[type]:
-        """Model files often define Gluon blocks beside the symbols that a script is after."""
-        return (type(self.__name__, (), {"__new__": self._refuse}),)
-
-    def __instancecheck__(self, value: object) -> bool:
-        return False
 
     def __repr__(self) -> str:
         return f"<{self.__name__}, which modtrain lacks>"
@@ -45,12 +36,54 @@ class StandIn(ModuleType):
     __call__ = __enter__ = __exit__ = __iter__ = __getitem__ = __float__ = __index__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = _refuse
     __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+
+
+class StandIn(_Unusable, ModuleType):
+    """A module or a function that can be imported and named, but not used."""
+
+    def __init__(self, path: str) -> None:
+        ModuleType.__init__(self, path)
+        self.__path__ = []
+        self.__spec__ = ModuleSpec(path, None, is_package=True)
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (_stand_in_class(self.__name__),)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return False
+
     __subclasscheck__ = __instancecheck__
+
+
+class _StandInClass(_Unusable, type):
+    """A class without instances. It can be subclassed, and named in `isinstance` and `except`."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(_absent(self.lacking))  # A subclass has a name of its own.
+
+    __call__ = _refuse
+
+
+@cache
+def _stand_in_class(path: str) -> type:
+    return _StandInClass(path, (Exception,), {"lacking": path})
+
+
+def is_stand_in(value: object) -> bool:
+    return isinstance(value, _Unusable)
 
 
 def ours_or_stand_in(path: str) -> Any:
     found = counterpart(path)
-    return StandIn(path) if found is None else found
+    return _stand_in(path) if found is None else found
+
+
+def _stand_in(path: str) -> Any:
+    return _stand_in_class(path) if _names_a_class(path) else StandIn(path)
+
+
+def _names_a_class(path: str) -> bool:
+    return path.rpartition(".")[2].lstrip("_")[:1].isupper()
 
 
 def explain_absences() -> None:
@@ -73,8 +106,11 @@ def _module_lookup(path: str, module: ModuleType) -> Callable[[str], Any]:
         if name in mxnet_names()[path]:
             if path in INNER_FILES and (found := counterpart(f"{parent_of(path)}.{name}")):
                 return found
-            if _is_importing(sys._getframe(1)):
-                return StandIn(f"{path}.{name}")
+            instruction = _instruction_of(sys._getframe(1))
+            if instruction == "IMPORT_FROM" or (
+                instruction == "LOAD_ATTR" and _names_a_class(name)
+            ):
+                return _stand_in(f"{path}.{name}")
             raise _absent(f"{path}.{name}")
         if own_lookup:
             return own_lookup(name)
@@ -92,9 +128,9 @@ def _method_lookup(path: str) -> Callable[[object, str], Any]:
     return lookup
 
 
-def _is_importing(frame: FrameType) -> bool:
-    """Nothing but its instruction tells `from module import name` from `hasattr(module, name)`."""
-    return frame.f_code.co_code[frame.f_lasti] == opcode.opmap["IMPORT_FROM"]
+def _instruction_of(frame: FrameType) -> str:
+    """Nothing else tells `from module import Name` and `module.Name` from `hasattr`."""
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def _absent(path: str) -> AbsentError:

@@ -3,7 +3,7 @@
 import os
 import sys
 from functools import cache
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,13 +14,16 @@ from .absent import ours_or_stand_in
 from .names import counterpart, is_mxnet_module, mxnet_names, parent_of
 
 _MXNET_VERSION = "1.9.1"
-_DALI_PLUGIN = "nvidia.dali.plugin.mxnet"
+
+# Other packages' modules for MXNet, and the paths that ours have under the alias.
+FOREIGN_MODULES = {"nvidia.dali.plugin.mxnet": "mxnet.dali", "horovod.mxnet": "mxnet.horovod"}
 
 
 def alias_mxnet() -> None:
     """Make `import mxnet` give modtrain, here and in every Python process started from here.
 
-    `nvidia.dali.plugin.mxnet` gives `modtrain.dali`. Calling it again changes nothing.
+    `nvidia.dali.plugin.mxnet` gives `modtrain.dali`, and `horovod.mxnet` `modtrain.horovod`.
+    Calling it again changes nothing.
     """
     if is_mxnet_loaded():
         raise CallOrderError(
@@ -41,9 +44,12 @@ class _Finder:
     """Finds and loads MXNet's modules, ahead of any real MXNet on the path."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _DALI_PLUGIN and name.partition(".")[0] != "mxnet":
+        is_foreign = name in FOREIGN_MODULES or (
+            name == "horovod" and not PathFinder.find_spec(name)
+        )
+        if not is_foreign and name.partition(".")[0] != "mxnet":
             return None
-        if name == _DALI_PLUGIN or is_mxnet_module(name) or _is_our_module(name):
+        if is_foreign or is_mxnet_module(name) or _is_our_module(name):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         if path:
             # That is a folder of ours, where the next finder could load a file a second time.
@@ -64,7 +70,11 @@ _FINDER = _Finder()
 def module_for(name: str) -> ModuleType:
     if name == "mxnet":
         return _top_level()
-    return ours_or_stand_in("mxnet.dali" if name == _DALI_PLUGIN else name)
+    if name == "horovod":  # It is not installed, and only has to hold `horovod.mxnet`.
+        package = ModuleType(name)
+        vars(package).update(__path__=[], __spec__=_FINDER.find_spec(name))
+        return package
+    return ours_or_stand_in(FOREIGN_MODULES.get(name, name))
 
 
 def _is_our_module(name: str) -> bool:

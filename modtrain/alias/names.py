@@ -10,7 +10,15 @@ from typing import Any
 INNER_FILES = tuple(
     f"mxnet.{package}.{file}"
     for package, files in {
-        "image": "image",
+        "contrib.amp": "amp",
+        "gluon": "block parameter trainer",
+        "gluon.contrib.nn": "basic_layers",
+        "gluon.data": "dataloader dataset sampler",
+        "gluon.data.vision": "datasets",
+        "gluon.model_zoo.vision": "densenet inception mobilenet resnet squeezenet vgg",
+        "gluon.nn": "activations basic_layers conv_layers",
+        "gluon.rnn": "rnn_cell rnn_layer",
+        "image": "detection image",
         "io": "io",
         "kvstore": "base kvstore",
         "module": "base_module bucketing_module module python_module sequential_module",
@@ -34,7 +42,7 @@ def mxnet_names() -> dict[str, frozenset[str]]:
         if not line.startswith("#"):
             paths, _, names = line.partition(":")
             found |= dict.fromkeys(paths.split(), frozenset(names.split()))
-    return found | {path: found[parent_of(path)] for path in INNER_FILES}
+    return found | {path: found[parent_of(path)].union(found.get(path, ())) for path in INNER_FILES}
 
 
 def counterpart(path: str) -> Any:

@@ -1,6 +1,6 @@
-"""Print a saved model's inputs, layers and epochs, and anything in it that modtrain lacks.
+"""Print a saved model's layers, or read scripts; and list anything that modtrain lacks.
 
-Exits with 0 if modtrain can run the model, with 1 if it cannot, and with 2 if it could not tell.
+Exits with 0 if nothing is lacking, with 1 if something is, and with 2 if it could not tell.
 """
 
 import argparse
@@ -17,11 +17,16 @@ from ..symbol import Symbol, load, load_json
 from ..symbol.layers import guess_roles, infer, layers_of, summarise
 from ..symbol.outline import Outline, OutlineNode, Shape, Value
 from ..symbol.summary import Role, Summary
+from . import inspect_scripts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prefix", metavar="PREFIX", help="as in PREFIX-symbol.json, or one of the model's files")
+    add(
+        "prefix",
+        metavar="PREFIX",
+        help="as in PREFIX-symbol.json, one of the model's files, a script, or a folder of scripts",
+    )
     add("--epoch", type=int, help="the parameters to read (default: the latest)")
     add(
         "--shape",
@@ -34,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if scripts := inspect_scripts.found_at(arguments.prefix):
+        return inspect_scripts.report(scripts)
     path, prefix, epoch = _files(arguments.prefix)
     epochs = saved_epochs(prefix)
     epoch = next((n for n in (arguments.epoch, epoch, *epochs[-1:]) if n is not None), None)

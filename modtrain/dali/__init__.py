@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .classification import DALIClassificationIterator
+from .gluon import DALIGluonIterator
 from .iterators import DALIGenericIterator
 from .transfer import feed_ndarray
 
@@ -11,4 +12,10 @@ if TYPE_CHECKING:
 else:
     from .policy import lazy_attribute as __getattr__  # noqa: F401
 
-__all__ = ["DALIClassificationIterator", "DALIGenericIterator", "LastBatchPolicy", "feed_ndarray"]
+__all__ = [
+    "DALIClassificationIterator",
+    "DALIGenericIterator",
+    "DALIGluonIterator",
+    "LastBatchPolicy",
+    "feed_ndarray",
+]

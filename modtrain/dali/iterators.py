@@ -69,8 +69,9 @@ class DALIGenericIterator(DataIter):
             last_batch_policy = LastBatchPolicy.FILL if fill_last_batch else LastBatchPolicy.PARTIAL
         policy = as_policy(last_batch_policy)
         self.output_map = output_map
-        self._outputs = outputs = OutputMap(output_map, data_layout, squeeze_labels=squeeze_labels)
         built = Pipelines(pipelines)
+        self._num_gpus = len(built.members)  # NVIDIA's scripts read it.
+        self._outputs = outputs = self._map_outputs(built, data_layout, squeeze_labels)
         outputs.check(built)
         super().__init__(built.batch_size)
 
@@ -131,6 +132,9 @@ class DALIGenericIterator(DataIter):
         The pipelines need `enable_checkpointing=True`.
         """
         return self._cursor.checkpoints()
+
+    def _map_outputs(self, pipelines: Pipelines, layout: str, squeeze_labels: bool) -> OutputMap:
+        return OutputMap(self.output_map, layout, squeeze_labels=squeeze_labels)
 
     def _pin_batches(self, gpu: torch.device | None) -> bool:
         self._outputs.pins_for = gpu

@@ -90,5 +90,8 @@ class OutputMap:
             raise ShapeError(f"{subject} has {samples} samples, but {self._names[0]!r} has {rows}")
         if self._squeeze_labels and self._tags[position] == LABEL_TAG and shape[-1:] == [1]:
             shape.pop()
-        device = torch_device(gpu(pipeline.device_id)) if is_on_gpu(output) else torch.device("cpu")
-        return to_torch(output, (rows, *shape), device, self.pins_for)
+        return to_torch(output, (rows, *shape), device_of(output, pipeline), self.pins_for)
+
+
+def device_of(output: Any, pipeline: Any) -> torch.device:
+    return torch_device(gpu(pipeline.device_id)) if is_on_gpu(output) else torch.device("cpu")

@@ -200,6 +200,10 @@ class Engine(ABC):
     def note_loaded_states(self) -> None:  # noqa: B027
         """Each replica has been given states of its own, from a checkpoint."""
 
+    def multipliers(self, kind: str) -> dict[str, float]:
+        """The "lr_mult" or "wd_mult" that a model which is no symbol gives some parameters."""
+        return {}
+
     def own_parameters(self) -> Mapping[str, torch.Tensor] | None:
         """The parameters as PyTorch's optimizers know them, if the model has them so."""
         return None
@@ -332,6 +336,16 @@ class DeviceExecutor(ABC):
     @abstractmethod
     def forward(self, is_train: bool = False) -> None:
         """Compute `results` from the loaded inputs."""
+
+    @property
+    def needs_out_grad(self) -> Sequence[bool] | None:
+        """For each output, whether a backward pass starts from its gradient; or None if unknown."""
+        return None
+
+    @property
+    def trains_as_it_predicts(self) -> bool:
+        """Whether a forward pass is known to compute the same in both modes."""
+        return False
 
     def check_backward(self, has_out_grads: bool) -> None:  # noqa: B027
         """Raise what `backward` would, while the gradients of the last one are still there."""

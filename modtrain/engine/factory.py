@@ -23,7 +23,7 @@ Precision = Literal["float32", "bfloat16", "float16"]
 
 def create_engine(model: Any, name: str | None, compile: Compile, precision: Precision) -> Engine:
     """For a symbol: the engine called `name`, else the one in MODTRAIN_ENGINE, else its own."""
-    _check_options(compile, precision)
+    check_options(compile, precision)
     name = _engine_name(name, default="mxnet" if is_mxnet(model, "symbol.Symbol") else "torch")
     if isinstance(model, (str, os.PathLike)):
         model = _load(model, name)
@@ -51,7 +51,7 @@ def create_network_engine(
     precision: Precision,
 ) -> NetworkEngine:
     """The engine of a PyTorch or Flax model. Each has only one, so MODTRAIN_ENGINE has no say."""
-    _check_options(compile, precision)
+    check_options(compile, precision)
     own = "torch" if isinstance(model, torch.nn.Module) else "jax"
     if name not in (None, own):
         raise ValueError(f"a {type(model).__name__} runs on engine={own!r}, not on {name!r}")
@@ -83,7 +83,7 @@ def _is_fully_sharded(model: torch.nn.Module) -> bool:
     return is_wrapped or any(map(is_sharded, model.parameters()))
 
 
-def _check_options(compile: Compile, precision: Precision) -> None:
+def check_options(compile: Compile, precision: Precision) -> None:
     if not isinstance(compile, bool) and compile != "auto":
         raise ValueError(f"compile must be 'auto', True or False, but is {compile!r}")
     if precision not in get_args(Precision):

@@ -214,7 +214,7 @@ class MXNetExecutor(DeviceExecutor):
         native, _, aux, gradients = self._training
         heads = out_grads and [
             to_mxnet(grad).astype(output.dtype).as_in_context(output.context)
-            for grad, output in zip(out_grads, native.outputs, strict=True)
+            for grad, output in zip(out_grads, native.outputs, strict=False)
         ]
         try:
             native.backward(heads or None)

@@ -81,12 +81,7 @@ class SymbolEngine(Engine):
         )
 
     def last_layer(self, param_names: Collection[str]) -> list[str]:
-        nodes = self.outline.nodes
-        for node in reversed(nodes):
-            read = [nodes[source].name for source, _ in node.inputs if nodes[source].op == "null"]
-            if any(name in param_names for name in read):
-                return [name for name in read if name in param_names or name in self.aux_names]
-        return []
+        return last_layer(self.outline, param_names, self.aux_names)
 
     def summarise(
         self, inputs: Mapping[str, Shape], param_names: Sequence[str], fixed: Collection[str]
@@ -96,6 +91,16 @@ class SymbolEngine(Engine):
     def result(self, tensor: torch.Tensor, context: Context) -> Any:
         array = super().result(tensor, context)
         return to_mxnet(array) if self._speaks_mxnet else array
+
+
+def last_layer(outline: Outline, params: Collection[str], states: Collection[str]) -> list[str]:
+    """The parameters and states of a graph's last node that reads any of `params`."""
+    nodes = outline.nodes
+    for node in reversed(nodes):
+        read = [nodes[source].name for source, _ in node.inputs if nodes[source].op == "null"]
+        if any(name in params for name in read):
+            return [name for name in read if name in params or name in states]
+    return []
 
 
 def _infer(

@@ -215,21 +215,28 @@ class ImageIter(DataIter):
         if self.imgrec is not None and self.seq is None:
             self.imgrec.reset()
 
-    def _filled(self, rows: list[Row]) -> list[Row]:
-        """`rows` and the next ones, up to a batch or to the end of the epoch."""
-        while len(rows) < self.batch_size:
-            try:
-                label, encoded = self.next_sample()
-            except StopIteration:
-                break
-            image = self.imdecode(encoded)
+    def _filled(self, rows: list[Row], count: int | None = None) -> list[Row]:
+        """`rows` and the next ones, up to a batch or `count`, or to the end of the epoch."""
+        while len(rows) < (count or self.batch_size) and (sample := self._next_or_none()):
+            image = self.imdecode(sample[1])
             try:
                 self.check_valid_image(image)
             except RuntimeError as error:
                 logging.debug("Passing over %s: %s", self._sample_name, error)
                 continue
-            rows.append(self._row(self.postprocess_data(self.augmentation_transform(image)), label))
+            if row := self._prepared(image, sample[0]):
+                rows.append(row)
         return rows
+
+    def _next_or_none(self) -> tuple[Any, bytes] | None:
+        try:
+            return self.next_sample()
+        except StopIteration:
+            return None
+
+    def _prepared(self, image: NDArray, label: Any) -> Row | None:
+        """None passes the image over."""
+        return self._row(self.postprocess_data(self.augmentation_transform(image)), label)
 
     def _row(self, image: NDArray, label: Any) -> Row:
         if image.shape != (expected := tuple(self.provide_data[0][1][1:])):

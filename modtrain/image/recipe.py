@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError
+from ..ops.images import EIGENVALUES, EIGENVECTORS
 from . import augmenters, colour
 
 # ImageNet's colours: their principal components, means and standard deviations.
-_EIGENVALUES = np.array([55.46, 4.794, 1.148])
-_EIGENVECTORS = np.array(
-    [(-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203)]
-)
+_EIGENVALUES, _EIGENVECTORS = np.array(EIGENVALUES), np.array(EIGENVECTORS)
 _MEAN, _STD = (123.68, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 

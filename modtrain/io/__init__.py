@@ -5,7 +5,7 @@ from . import _old_pickles  # noqa: F401
 from .array_iter import NDArrayIter
 from .csv import CSVIter
 from .external import BatchInfo, DatasetIter, ExternalSourceIter, SampleInfo
-from .images import ImageFolderIter, ImageRecordIter
+from .images import ImageDetRecordIter, ImageFolderIter, ImageRecordIter
 from .iterator import DataIter
 from .mnist import MNISTIter
 from .wrappers.prefetching import PrefetchingIter
@@ -19,6 +19,7 @@ __all__ = [
     "DataIter",
     "DatasetIter",
     "ExternalSourceIter",
+    "ImageDetRecordIter",
     "ImageFolderIter",
     "ImageRecordIter",
     "MNISTIter",

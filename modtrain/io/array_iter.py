@@ -15,6 +15,7 @@ from ..batch.data_batch import DataDesc
 from ..context import as_context
 from ..errors import CallOrderError, ShapeError
 from ..ndarray import NDArray
+from ..ndarray.creation import as_numbers
 from ..ndarray.interop import as_tensor
 from ..symbol.rows import with_rows
 from .iterator import DataIter, StateDict
@@ -198,7 +199,7 @@ def _as_ndarray(name: str, array: Any) -> NDArray:
     if isinstance(array, NDArray):
         return array
     try:
-        tensor = as_tensor(array)
+        tensor = as_tensor(as_numbers(array))
     except (TypeError, ValueError) as error:
         raise TypeError(f"input '{name}' is not an array of numbers: {error}") from error
     if tensor.ndim == 0:

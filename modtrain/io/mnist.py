@@ -16,6 +16,7 @@ from .._files import StrPath, open_to_read
 from .._validation import part_of, whole_number
 from ..batch.data_batch import DataDesc
 from ..errors import FormatError
+from .arguments import parsing_strings
 from .iterator import HostBatch, SingleInputIter, StateDict, batch_at, output_type
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -31,6 +32,7 @@ class MNISTIter(SingleInputIter):
     `data_shape` and `input_shape` are accepted from MXNet scripts and have no effect.
     """
 
+    @parsing_strings
     def __init__(
         self,
         *,
@@ -53,7 +55,7 @@ class MNISTIter(SingleInputIter):
     ) -> None:
         batch_size = whole_number("batch_size", batch_size, 1)
         self._dtype = output_type(dtype, ("float32", "float16", "float64"))
-        images, labels = _read_array(image, "images", 3), _read_array(label, "labels", 1)
+        images, labels = read_idx_file(image, "images", 3), read_idx_file(label, "labels", 1)
         if len(images) != len(labels):
             raise FormatError(
                 f"'{os.fspath(image)}' has {len(images)} images, but '{os.fspath(label)}' has "
@@ -99,7 +101,7 @@ class MNISTIter(SingleInputIter):
         return HostBatch(data, self._labels.take(rows), rows.astype(np.uint64), pad)
 
 
-def _read_array(path: StrPath, role: str, ndim: int) -> np.ndarray:
+def read_idx_file(path: StrPath, role: str, ndim: int) -> np.ndarray:
     name = os.fspath(path)
     content = _read_bytes(name)
     magic, header_size = _UNSIGNED_BYTES + bytes([ndim]), 4 + 4 * ndim

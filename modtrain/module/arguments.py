@@ -111,8 +111,10 @@ def grad_req(
     if isinstance(given, str):
         wanted = dict.fromkeys(arg_names, given)
     elif isinstance(given, Mapping):
-        check_names(given, arg_names, "grad_req, a dict of parameters,")
-        wanted = dict.fromkeys(arg_names, "write") | dict(given)
+        if unknown := [name for name in given if name not in arg_names]:
+            message = f"grad_req names {listed(unknown)}, which the model does not have"
+            warnings.warn(message, ModtrainWarning, stacklevel=4)
+        wanted = {name: given.get(name, "write") for name in arg_names}
     elif len(given) == len(arg_names):
         wanted = dict(zip(arg_names, given, strict=True))
     else:

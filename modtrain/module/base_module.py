@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from .._files import StrPath
 from .._validation import as_list, given
 from ..batch.concat import concatenate_outputs
 from ..batch.data_batch import DataBatch, DataDesc
-from ..batch.normalise import Batch, InputSpec, as_descs, is_array, read_batch
+from ..batch.normalise import Batch, InputSpec, as_descs, is_array, provided_by, read_batch
 from ..batch.rows import describe_source
 from ..callback import BatchEndParam, Run  # noqa: F401  (scripts import it from here)
 from ..callback.base import Record, sort_callbacks
@@ -27,6 +27,7 @@ from ..kvstore import as_kvstore
 from ..metric.loss_parts import LossParts
 from ..metric.shards import as_metric, has_fixed_names
 from ..ndarray.interop import as_tensor
+from ..optimizer.distributed import unwrapped
 from ..parallel.data_parallel import DataParallel
 from ..parallel.optimizer_config import (
     DEFAULT_KVSTORE,
@@ -54,6 +55,9 @@ class BaseModule:
     A subclass provides the steps, from `bind` to `update_metric`. The loops go through those, so
     an override is obeyed.
     """
+
+    _source_inputs = InputSpec(("data",), ("softmax_label",))
+    """Those of the last iterator, for a subclass that does not name its own."""
 
     def __init__(self, logger: Any = logging) -> None:
         self.logger = logger
@@ -119,8 +123,12 @@ class BaseModule:
         check_length(num_epoch, max_steps)
         if eval_every and eval_data is train_data and hasattr(train_data, "next"):
             raise ValueError("with eval_every, eval_data needs an iterator of its own")
+        kvstore, optimizer = unwrapped(kvstore, optimizer)
         if kvstore is DEFAULT_KVSTORE and self._shard_workers is not None:
             kvstore = "dist_sync"
+        # Horovod's scripts pass None, and may have given their optimizer to `init_optimizer`.
+        if kvstore is None and optimizer is DEFAULT_OPTIMIZER and self._workers.size > 1:
+            kvstore = DEFAULT_KVSTORE
         is_given = kvstore is not DEFAULT_KVSTORE
         process_group = as_kvstore(kvstore)._workers if is_given else self._workers
         if not is_given and process_group.size < launch_size():
@@ -410,13 +418,22 @@ class BaseModule:
     # What the loops ask of a module that knows its graph. These answers suit one that does not.
 
     def _inputs(self) -> InputSpec:
-        if self.binded:
-            return InputSpec.described_by(as_descs(self.data_shapes), as_descs(self.label_shapes))
-        return InputSpec(tuple(self.data_names), tuple(getattr(self, "label_names", ())))
+        with suppress(NotImplementedError):
+            if self.binded:
+                return InputSpec.described_by(
+                    as_descs(self.data_shapes), as_descs(self.label_shapes)
+                )
+            return InputSpec(tuple(self.data_names), tuple(getattr(self, "label_names", ())))
+        return self._source_inputs
 
     def _describe(self, source: Any, first: Any) -> tuple[list[DataDesc], list[DataDesc]]:
         """The data and labels to bind for `source`, whose first batch is `first`."""
+        self._note_inputs(source)
         return describe_source(source, first, self._inputs())
+
+    def _note_inputs(self, source: Any) -> None:
+        if (provided := provided_by(source))[0]:
+            self._source_inputs = InputSpec.described_by(*provided)
 
     def _read(self, source: Any, *, labels_optional: bool = True) -> Batch:
         """Any kind of batch, matched to the inputs."""
@@ -465,6 +482,7 @@ class BaseModule:
 
     def _start_reading(self, source: Any, first: Any) -> None:
         """A loop has the `first` batch of `source`, and is about to read it."""
+        self._note_inputs(source)
 
     def _require_model(self, action: str) -> None:
         self._require(action, params=True)

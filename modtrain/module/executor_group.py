@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._cuda import to_device
@@ -173,7 +175,8 @@ class DataParallelExecutorGroup(DataParallel):
         results = zip(
             *(executor.results for executor in self._last_split().executors.values()), strict=True
         )
-        outputs = list(zip(results, self.split.first.output_axes, strict=True))[begin:end]
+        narrowed = map(_in_half_if, results, self._half_outputs())
+        outputs = list(zip(narrowed, self.split.first.output_axes, strict=True))[begin:end]
         return [self._gather(tensors, axis, merge_multi_context) for tensors, axis in outputs]
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
@@ -189,6 +192,7 @@ class DataParallelExecutorGroup(DataParallel):
                 gradients.append(None)
                 continue
             tensors, axis = [e.input_grads[name] for e in executors], self.inputs.axis(name)
+            tensors = _in_half_if(tensors, name in self._half_inputs())
             if axis < 0 and merge_multi_context:
                 # Every device had the whole of this input.
                 total = torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).sum(0)
@@ -196,6 +200,18 @@ class DataParallelExecutorGroup(DataParallel):
             else:
                 gradients.append(self._gather(tensors, RowAxis(max(axis, 0)), merge_multi_context))
         return gradients
+
+    def _half_inputs(self) -> list[str]:
+        """A symbol's data that was bound as float16. It is computed on in float32 all the same."""
+        descs = self.bound_descs[0] if self.symbol is not None else ()
+        return [desc.name for desc in descs if desc.dtype in (np.float16, "float16")]
+
+    def _half_outputs(self) -> Iterable[bool]:
+        """Whether each output is then float16 in MXNet."""
+        if not (names := self._half_inputs()):
+            return repeat(False)
+        types = self.symbol.infer_type_partial(**dict.fromkeys(names, np.float16))[1]
+        return [dtype == np.float16 for dtype in types]
 
     def get_output_shapes(self) -> list[tuple[str, Shape]]:
         """The name and merged shape of each output, for the last batch or else the bound one."""
@@ -314,3 +330,7 @@ class DataParallelExecutorGroup(DataParallel):
 
 def _by_name(devices: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[list[Any]]:
     return [[arrays[name] for arrays in devices] for name in names]
+
+
+def _in_half_if(tensors: Sequence[Any], is_half: bool) -> list[Any]:
+    return [tensor.half() if is_half else tensor for tensor in tensors]

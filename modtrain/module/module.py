@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from .. import _mixed_precision, random
 from .. import kvstore as kvstores
-from .. import random
 from .._distributed import SINGLE_PROCESS, ProcessGroup
 from .._files import StrPath
 from .._validation import as_list, given
@@ -24,12 +24,21 @@ from ..checkpoint.params import NOT_GIVEN, states_path
 from ..checkpoint.tree import Frozen, freeze
 from ..context import cpu
 from ..engine.base import Engine, ExecutionMode
-from ..engine.factory import Compile, Precision, create_engine, create_network_engine, is_network
+from ..engine.factory import (
+    Compile,
+    Precision,
+    check_options,
+    create_engine,
+    create_network_engine,
+    is_network,
+)
 from ..engine.losses import LossSpec
 from ..engine.network import NetworkEngine
 from ..errors import CallOrderError, ModtrainWarning, UnsupportedError
+from ..gluon import Block
 from ..metric.loss_parts import LossParts
 from ..ndarray.interop import as_tensor
+from ..optimizer.distributed import unwrapped
 from ..parallel.data_parallel import DataParallel
 from ..parallel.optimizer_config import DEFAULT_KVSTORE, DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
 from ..parallel.scatter_gather import Tensors
@@ -72,6 +81,9 @@ class Module(BaseModule):
     says what either of the last two is a mean over: "rows", nothing ("sum"), or the number that a
     function gives for the loss's labels or the model's arguments.
 
+    A Gluon `HybridBlock` trains in the same way. Its `loss` may also be a block, such as
+    `gluon.loss.L2Loss()`, which gets all outputs and then all labels.
+
     `context` is one device or a list: as a `Context`, a `torch.device` or its name. "auto" is all
     GPUs, or under torchrun this worker's, or else the CPU.
 
@@ -110,23 +122,28 @@ class Module(BaseModule):
         self._work_load_list = arguments.workload(work_load_list, self._context)
         self._fixed_param_names = arguments.as_names(fixed_param_names)
         has_loss_options = ignore_label is not None or label_smoothing or loss_weight is not None
-        if is_network(symbol):
+        precision = _mixed_precision.precision if precision == "float32" else precision  # type: ignore[assignment]
+        if is_network(symbol) or isinstance(symbol, Block):
             if state_names or (loss is None and has_loss_options):
                 raise ValueError(
                     "state_names needs a symbol, and ignore_label or loss_weight a loss"
                 )
             options = ignore_label, label_smoothing, loss_weight
             objective = None if loss is None else LossSpec(loss, *options)
-            network = create_network_engine(
-                symbol, objective, self._context, engine, compile, precision
-            )
+            settings = engine, compile, precision
+            if isinstance(symbol, Block):
+                names = arguments.as_names(data_names), arguments.as_names(label_names)
+                network = _block_engine(symbol, objective, *names, *settings)
+            else:
+                network = create_network_engine(symbol, objective, self._context, *settings)
             data_names = ["batch"] if network.trees.whole else data_names
             network.name_inputs(as_list(data_names), as_list(label_names))
             self._engine: Engine = network
         elif loss is not None or has_loss_options:
             raise ValueError(
-                "loss, ignore_label and label_smoothing are for PyTorch and Flax models. A symbol "
-                "ends in its loss, such as SoftmaxOutput(use_ignore=True, smooth_alpha=0.1)."
+                "loss, ignore_label and label_smoothing are for blocks and PyTorch and Flax "
+                "models. A symbol ends in its loss, such as "
+                "SoftmaxOutput(use_ignore=True, smooth_alpha=0.1)."
             )
         else:
             engine = engine or ("torch" if sync_batch_norm else None)
@@ -139,7 +156,7 @@ class Module(BaseModule):
                 f"sync_batch_norm needs the torch engine, not {self._engine.name}"
             )
         self._engine.syncs_every_batch_norm = bool(sync_batch_norm)
-        self._symbol = self._engine.graph
+        self._symbol = self._engine.symbol if isinstance(symbol, Block) else self._engine.graph  # type: ignore[attr-defined]
         self._network = self._engine if isinstance(self._engine, NetworkEngine) else None
         self._names = InputNames(self._engine.arg_names, data_names, label_names, state_names)
 
@@ -381,6 +398,7 @@ class Module(BaseModule):
             self.logger.warning("optimizer already initialized, ignoring init_optimizer()")
             return
         options = UpdateOptions(accumulate, **given(clip_norm=clip_norm, ema=ema))
+        kvstore, optimizer = unwrapped(kvstore, optimizer)
         store, group = kvstores.as_kvstore(kvstore), self._exec_group
         if self._preload_opt_states is not None:
             self._states_to_load = read_optimizer_state(self._preload_opt_states, self._param_names)
@@ -766,6 +784,23 @@ class Module(BaseModule):
         dtype = dtype if TreeType.describes(dtype) else TreeType.named([*data, *labels])
         rows = count_rows({data[0].name: data[0].shape}, InputSpec.described_by(data, None))
         return [DataDesc(self._names.data[0], (rows,), dtype)], labels
+
+
+def _block_engine(
+    block: Block,
+    loss: LossSpec | None,
+    data_names: list[str],
+    label_names: list[str],
+    engine: str | None,
+    compile: Compile,
+    precision: Precision,
+) -> NetworkEngine:
+    from ..gluon.block_engine import BlockEngine
+
+    check_options(compile, precision)
+    if engine not in (None, "torch"):
+        raise ValueError(f"a Gluon block runs on engine='torch', not on {engine!r}")
+    return BlockEngine(block, loss, data_names, label_names, compile, precision)
 
 
 def _renamed(names: list[str], descs: Sequence[DataDesc]) -> list[str]:

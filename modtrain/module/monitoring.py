@@ -1,6 +1,6 @@
 """A module's devices, as a `Monitor` sees executors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -47,9 +47,10 @@ class MonitorHook:
         self.monitor, self._group, self._device = monitor, group, device
         self._callback: Callable[[str, Any], None] | None = None
         self._with_inputs = False
+        self._gradients: Callable[..., Iterator[tuple[str, torch.Tensor]]] | None = None
 
     def set_monitor_callback(self, callback: Any, monitor_all: bool = False) -> None:
-        self._callback, self._with_inputs = callback, monitor_all
+        self._callback, self._with_inputs, self._gradients = callback, monitor_all, None
 
     def __call__(self, device: int, executor: DeviceExecutor, is_train: bool) -> None:
         if device == self._device and self._callback is not None:
@@ -57,6 +58,18 @@ class MonitorHook:
                 executor, is_train, with_inputs=self._with_inputs
             ):
                 self._callback(name, self._copy(executor, tensor))
+            if is_train:
+                variables = {**executor.arguments, **executor.replica.aux}
+                self._gradients = _internals_of(executor.engine).gradients(
+                    variables, executor.grad_req
+                )
+
+    def backward(self, out_grads: Mapping[int, Sequence[torch.Tensor | None]]) -> None:
+        """Report the layers' gradients for the last pass, from each device's `out_grads`."""
+        gradients, self._gradients = self._gradients, None
+        if gradients is not None and self._callback is not None:
+            for name, tensor in gradients(out_grads.get(self._device, ())):
+                self._callback(name, self._copy(self._executor, tensor))
 
     @property
     def arg_dict(self) -> dict[str, Any]:

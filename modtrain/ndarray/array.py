@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,20 +14,24 @@ from torch import Tensor
 from .. import _cuda
 from .._optional import is_mxnet
 from ..context import Context, as_context, torch_device
-from ..errors import ShapeError, UnsupportedError, lacking
+from ..errors import CallOrderError, ModtrainWarning, ShapeError, lacking
 from ..ops import OPERATORS, Source
 from ..ops.calls import name_inputs, sort_arguments
 from ..ops.dtypes import as_dtype, numpy_type
 from ..ops.methods import Operand
 from ..ops.reshaping import resolve_reshape
+from . import tape
 from .foreign import foreign_tensor
-from .keys import flat_positions, is_one_block, selects_rows, steps_back
+from .keys import assign, is_one_block, selected, selects_rows
 from .running import copied, parsed, run, unshared
+from .tape import Entry, Variable, modes
 
 
 def _in_place(function: str) -> Callable[[NDArray, Any], Any]:
     def method(self: NDArray, other: Any) -> Any:
-        result = self._combine(function, other)
+        # A backward pass may need the values that are about to be overwritten.
+        old = self.copy() if modes.is_recording else self
+        result = old._combine(function, old if other is self else other)
         return result if result is NotImplemented else result.copyto(self)
 
     return method
@@ -44,13 +49,14 @@ def _view_on_request(operator: str) -> Callable[..., NDArray]:
 class NDArray(Operand):
     """An array on a device: a torch tensor, and the context that it is said to be on."""
 
-    __slots__ = ("__weakref__", "_context", "_tensor")
+    __slots__ = ("__weakref__", "_context", "_entry", "_tensor")
 
     _broadcasts = True
 
     def __init__(self, tensor: Tensor, context: Context | None = None) -> None:
         self._tensor = tensor
         self._context = context
+        self._entry: Entry | None = None
 
     # What it is
 
@@ -95,7 +101,7 @@ class NDArray(Operand):
 
     def asnumpy(self) -> np.ndarray:
         """A copy of the values, on the host."""
-        return copied(self._tensor, "cpu", _host_type(self._tensor)).numpy()
+        return copied(self._tensor.detach(), "cpu", _host_type(self._tensor)).numpy()
 
     def asscalar(self) -> Any:
         """The only value, as a NumPy scalar."""
@@ -137,13 +143,13 @@ class NDArray(Operand):
     # Copies
 
     def copy(self) -> NDArray:
-        return NDArray(copied(self._tensor), self._context)
+        return self._derived(copied)
 
     def copyto(self, other: Any) -> Any:
         """Copy the values into an array of the same shape, or into a new one on a context."""
         if not isinstance(other, NDArray) and not is_mxnet(other, "ndarray.NDArray"):
             context = as_context(other)
-            return NDArray(copied(self._tensor, torch_device(context)), context)
+            return self._derived(lambda tensor: copied(tensor, torch_device(context)), context)
         if other.shape != self.shape:
             raise ShapeError(
                 f"cannot copy an array of shape {self.shape} into one of {other.shape}"
@@ -159,7 +165,7 @@ class NDArray(Operand):
         """The values in another type. Without `copy`, this array if it has that type already."""
         if not copy and as_dtype(dtype) is self._tensor.dtype:
             return self
-        return NDArray(copied(self._tensor, dtype=as_dtype(dtype)), self._context)
+        return self._derived(lambda tensor: copied(tensor, dtype=as_dtype(dtype)))
 
     def tostype(self, stype: str) -> NDArray:
         """A copy, as the only storage is "default"."""
@@ -194,12 +200,15 @@ class NDArray(Operand):
         return self._viewed_as(resolve_reshape(self.shape, tuple(codes.tolist()), reverse))
 
     def detach(self) -> NDArray:
-        """A view of the whole array."""
-        return self._viewed_as(self.shape)
+        """A view of the whole array, through which no gradient flows."""
+        with tape.Scope(False):
+            return self._viewed_as(self.shape)
 
     expand_dims, flatten, squeeze = map(_view_on_request, ("expand_dims", "flatten", "squeeze"))
 
     def _viewed_as(self, shape: tuple[int, ...]) -> NDArray:
+        if modes.is_recording:
+            return self._derived(lambda tensor: tensor.reshape(shape))
         try:
             return NDArray(self._tensor.view(shape), self._context)
         except RuntimeError:
@@ -208,15 +217,14 @@ class NDArray(Operand):
 
     def __getitem__(self, key: Any) -> NDArray:
         """A view if the selected values follow one another, else a copy. A value has shape (1,)."""
-        tensor = self._tensor
-        if selects_rows(key) or is_one_block(tensor.shape, key := self._parts(key)):
+        if selects_rows(key) or is_one_block(self._tensor.shape, key := self._parts(key)):
             return self._view_at(key)
-        selected = tensor.take(flat_positions(tensor, key)) if steps_back(key) else tensor[key]
-        return NDArray(torch.atleast_1d(unshared(selected, tensor).contiguous()), self._context)
+        return self._derived(
+            lambda tensor: torch.atleast_1d(unshared(selected(tensor, key), tensor).contiguous())
+        )
 
     def _view_at(self, key: Any) -> NDArray:
-        view = self._tensor[key]
-        return NDArray(view if view.ndim else view.unsqueeze(0), self._context)
+        return self._derived(lambda tensor: torch.atleast_1d(tensor[key]))
 
     def __iter__(self) -> Iterator[NDArray]:
         return (self[row] for row in range(len(self)))
@@ -225,20 +233,19 @@ class NDArray(Operand):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Assign a number or any kind of array, which is converted and broadcast to fit."""
-        tensor = self._tensor
-        if not selects_rows(key) and steps_back(key := self._parts(key)):
-            _ScatteredView(tensor, flat_positions(tensor, key), self._context)[...] = value
-            return
-        source = unshared(as_tensor(value), tensor).to(tensor.device, tensor.dtype)
-        try:
-            tensor[key] = source
-        except RuntimeError:
-            selected = tuple(tensor[key].shape)
-            if _fits(tuple(source.shape), selected):
-                raise
-            raise ShapeError(
-                f"cannot assign values of shape {tuple(source.shape)} to a part of shape {selected}"
-            ) from None
+        key = key if selects_rows(key) else self._parts(key)
+        if modes.is_recording and any(map(_needs_gradient, (self, value))):
+            self._record_assignment(key, value)
+        else:
+            assign(tensor := self._tensor, key, unshared(as_tensor(value), tensor).to(tensor))
+
+    def slice_assign(self, rhs: Any, begin: Any, end: Any, step: Any) -> NDArray:
+        """Write `rhs`, an array or a number, to the part that `slice` would give."""
+        self[tuple(map(slice, begin, end, step or [None] * len(begin)))] = rhs
+        return self
+
+    def slice_assign_scalar(self, value: float, begin: Any, end: Any, step: Any) -> NDArray:
+        return self.slice_assign(value, begin, end, step)
 
     def _parts(self, key: Any) -> tuple[Any, ...]:
         def converted(part: Any) -> Any:
@@ -255,20 +262,84 @@ class NDArray(Operand):
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
     __imod__ = _in_place("modulo")
 
+    # Gradients
+
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
+        """Make it a variable, cut off from what it was computed from, with a `grad` of zeros.
+
+        Each backward pass that reaches it overwrites `grad`, or with "add", adds to it.
+        """
+        if stype not in (None, "default"):
+            raise lacking(f"stype={stype!r} was asked for, but all storage is dense")
+        self._mark_variable(NDArray(self._tensor.new_zeros(self.shape), self._context), grad_req)
+
+    @property
+    def grad(self) -> NDArray | None:
+        """The gradient, or None before `attach_grad` and with the request "null"."""
+        variable = self._variable
+        return variable.grad if variable and variable.req != "null" else None
+
+    def backward(
+        self, out_grad: Any = None, retain_graph: bool = False, train_mode: bool = True
+    ) -> None:
+        """`autograd.backward` from this array, whose own gradient is `out_grad` or ones."""
+        tape.backward([self._live_entry], [operand_or_none(out_grad)], retain_graph, train_mode)
+
+    def _mark_variable(self, grad: NDArray, grad_req: str) -> None:
+        if grad.shape != self.shape:
+            raise ShapeError(f"a variable has shape {self.shape}, but its gradient {grad.shape}")
+        if grad_req != "null" and not self._tensor.is_floating_point():
+            message = f"the gradient of an array of {self.dtype.__name__} is 0: cast it to a float"
+            warnings.warn(message, ModtrainWarning, stacklevel=3)
+        variable = Variable(self._tensor, grad, grad_req)
+        self._entry = Entry(variable.leaf, variable)
+
+    @property
+    def _variable(self) -> Variable | None:
+        entry = self._entry
+        return entry.node if entry and isinstance(entry.node, Variable) else None
+
+    @property
+    def _fresh_grad(self) -> bool:
+        """MXNet's name for whether a backward pass has reached it since the last update."""
+        return bool((variable := self._variable) and variable.is_fresh)
+
+    @_fresh_grad.setter
+    def _fresh_grad(self, is_fresh: bool) -> None:
+        if variable := self._variable:
+            variable.is_fresh = is_fresh
+
+    @property
+    def _live_entry(self) -> Entry | None:
+        """As in MXNet, a result whose graph a backward pass has freed is a constant."""
+        entry = self._entry
+        return None if entry is None or entry.node.is_freed else entry
+
+    def _derived(self, function: Callable[[Tensor], Tensor], context: Any = None) -> NDArray:
+        """An array of what `function` makes of this one's tensor, with autograd following."""
+        if not modes.is_recording:
+            return NDArray(function(self._tensor), context or self._context)
+        with torch.enable_grad():
+            return recorded([function(operand(self))], [self], context or self._context)[0]
+
+    def _record_assignment(self, key: Any, value: Any) -> None:
+        if self._variable and _needs_gradient(self):
+            raise CallOrderError(
+                "an array that has a gradient cannot be written to while autograd is recording. "
+                "Do that outside record(), or within autograd.pause()."
+            )
+        target = operand(self) if _needs_gradient(self) else self._tensor.detach()
+        with torch.enable_grad():
+            assign(target, key, unshared(operand(value), target).to(target))
+        sources = [each._live_entry for each in (self, value) if isinstance(each, NDArray)]
+        self._entry = Entry(target, tape.node_over(sources))
+
     # Operators
 
     def broadcast_to(self, shape: Sequence[int]) -> NDArray:
         """The values repeated along axes of size 1, and along new leading ones, to fill `shape`."""
         padded = self._viewed_as((1,) * (len(shape) - self.ndim) + self.shape)
         return padded._apply("broadcast_to", shape)
-
-    def attach_grad(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError(
-            "arrays record no gradients, as modtrain has no autograd: see docs/migrating.md. "
-            "Bind a symbol, or pass torch.from_dlpack(array) to PyTorch."
-        )
-
-    backward = attach_grad
 
     def _apply(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
         return apply_operator(operator, self, *args, **kwargs)
@@ -288,6 +359,7 @@ class _ScatteredView(NDArray):
 
     def __init__(self, base: Tensor, positions: Tensor, context: Context | None) -> None:
         self._base, self._positions, self._context = base, positions, context
+        self._entry = None
 
     @property
     def _tensor(self) -> Tensor:  # type: ignore[override]
@@ -318,10 +390,36 @@ def as_tensor(array: Any) -> Tensor:
     return foreign_tensor(array)
 
 
+def operand(array: Any) -> Tensor:
+    """`as_tensor`, but the tensor that PyTorch differentiates if the array has one."""
+    entry = array._live_entry if isinstance(array, NDArray) else None
+    return entry.tensor if entry else as_tensor(array)
+
+
+def operand_or_none(array: Any) -> Tensor | None:
+    return None if array is None else operand(array)
+
+
+def recorded(
+    tensors: Sequence[Tensor],
+    inputs: Sequence[NDArray],
+    context: Context | None,
+    after_backward: Callable[[], None] | None = None,
+) -> list[NDArray]:
+    """Arrays for the results of one call on the `operand`s of `inputs`."""
+    node = tape.node_over([each._live_entry for each in inputs], after_backward)
+    arrays = [
+        NDArray(tensor.data if tensor.requires_grad else tensor, context) for tensor in tensors
+    ]
+    for array, tensor in zip(arrays, tensors, strict=True):
+        array._entry = Entry(tensor, node)
+    return arrays
+
+
 def apply_operator(
     operator: str, /, *args: Any, out: Any = None, name: str | None = None, **kwargs: Any
 ) -> Any:
-    """Run an operator as in inference. The results are new arrays, or are written to `out`."""
+    """Run an operator. The results are new arrays, or are written to `out`."""
     cls, context = OPERATORS[operator], None
     if issubclass(cls, Source):
         kwargs = _like(out, cls) | {
@@ -334,12 +432,17 @@ def apply_operator(
     if missing := [key for key in op.inputs if key not in given]:
         raise TypeError(f"{op.name} needs the input '{missing[0]}'")
 
-    tensors = [given[key]._tensor for key in op.inputs]
-    if tensors:
-        context, device = given[op.inputs[0]]._context, tensors[0].device
+    if inputs := [given[key] for key in op.inputs]:
+        context, device = inputs[0]._context, inputs[0]._tensor.device
     else:
         device = torch_device(as_context(context))
-    results = [NDArray(output, context) for output in run(op, tensors, device)]
+    if modes.is_recording:
+        with torch.enable_grad():
+            outputs, after_backward = run(op, list(map(operand, inputs)), device)
+        results = recorded(outputs, inputs, context, after_backward)
+    else:
+        outputs, _ = run(op, [each._tensor for each in inputs], device)
+        results = [NDArray(output, context) for output in outputs]
     if out is None:
         return results if len(results) > 1 else results[0]
     targets = out if isinstance(out, (list, tuple)) else [out]
@@ -356,9 +459,8 @@ def _like(out: Any, cls: type[Source]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key in cls.fields}
 
 
-def _fits(source: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    target = (1,) * (len(source) - len(target)) + target
-    return all(a in (1, b) for a, b in zip(reversed(source), reversed(target), strict=False))
+def _needs_gradient(value: Any) -> bool:
+    return isinstance(value, NDArray) and operand(value).requires_grad
 
 
 def _host_type(tensor: Tensor) -> torch.dtype:

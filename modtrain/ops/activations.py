@@ -64,9 +64,8 @@ class LeakyReLU(Operator):
         return {"gamma": data[1:2] or (1,)}
 
     def also_takes(self, shape: Shape, data: Shape) -> bool:
-        return shape == (1,) or (
-            len(shape) == len(data) and all(a in (1, b) for a, b in zip(shape, data, strict=True))
-        )
+        fits = all(a in (1, b) for a, b in zip(shape, data, strict=False))
+        return shape == (1,) or (len(shape) in (2, len(data)) and len(shape) <= len(data) and fits)
 
     def forward(self, data: Tensor, gamma: Tensor | None = None) -> Any:
         if gamma is not None:
@@ -74,7 +73,7 @@ class LeakyReLU(Operator):
                 data, gamma, _ = in_type_of_data(data, gamma)
             if gamma.ndim == 1 and data.ndim > 1:
                 return F.prelu(data, gamma)
-            return _leaky(data, gamma)
+            return _leaky(data, gamma.reshape(gamma.shape + (1,) * (data.ndim - gamma.ndim)))
         if self.act_type == "leaky":
             return F.leaky_relu(data, self.slope)
         if self.act_type == "rrelu":

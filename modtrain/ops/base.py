@@ -7,7 +7,7 @@ graphs. An operator that cannot keep to this says so, with `runs_on_host`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, Field
+from dataclasses import MISSING, Field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -117,6 +117,10 @@ class Operator:
     def output_shape(self, data: Shape, /, *others: Any) -> Shape:
         return data
 
+    def data_shape(self, output: Shape) -> Shape | None:
+        """The first input's shape where the output's tells it, even if its rank is unknown."""
+        return None
+
     def output_shapes(self, *shapes: Shape) -> list[Shape]:
         return [self.output_shape(*shapes)] * len(self.outputs)
 
@@ -208,3 +212,12 @@ class LossHead(Operator):
 
     # The gradient for the data, from the output and the other inputs.
     gradient: ClassVar[Callable[..., Tensor]]
+
+
+def predicting(op: Operator) -> Operator:
+    """An operator whose training pass computes what `op` does in inference, where there is one."""
+    if "use_global_stats" in op.fields:
+        return replace(op, use_global_stats=True)  # type: ignore[type-var]
+    if "p" in op.fields and op.is_random(True) and not op.is_random(False):
+        return replace(op, p=0.0)  # type: ignore[type-var]
+    return op

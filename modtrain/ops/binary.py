@@ -58,7 +58,14 @@ def _divide(lhs: Any, rhs: Any) -> Tensor:
 def _modulo(lhs: Any, rhs: Any) -> Tensor:
     """MXNet's remainder by 0 is 0."""
     lhs, rhs = _tensors(lhs, rhs)
-    return torch.remainder(lhs, rhs + (rhs == 0)) * (rhs != 0)
+    return torch.remainder(lhs, rhs + (rhs == 0)).masked_fill(rhs == 0, 0)
+
+
+def _hypot(lhs: Any, rhs: Any) -> Tensor:
+    lhs, rhs = _tensors(lhs, rhs)
+    if lhs.is_floating_point():
+        return torch.hypot(lhs, rhs)
+    return torch.hypot(lhs.float(), rhs.float()).to(lhs.dtype)
 
 
 def _truth(test: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
@@ -115,21 +122,22 @@ ARITHMETIC = {
         "_power_scalar _PowerScalar",
         "_rpower_scalar _RPowerScalar",
     ),
-    # In a tie MXNet sends the whole gradient left, where torch.maximum would split it.
+    # In a tie MXNet sends the whole gradient left, where torch.maximum would split it. A NaN on
+    # either side stays.
     "maximum": Forms(
-        lambda lhs, rhs: torch.where(lhs < rhs, rhs, lhs),
+        lambda lhs, rhs: torch.where((lhs >= rhs) | (lhs != lhs), lhs, rhs),
         "_maximum _Maximum",
         "broadcast_maximum",
         "_maximum_scalar _MaximumScalar",
     ),
     "minimum": Forms(
-        lambda lhs, rhs: torch.where(lhs > rhs, rhs, lhs),
+        lambda lhs, rhs: torch.where((lhs <= rhs) | (lhs != lhs), lhs, rhs),
         "_minimum _Minimum",
         "broadcast_minimum",
         "_minimum_scalar _MinimumScalar",
     ),
     "hypot": Forms(
-        lambda lhs, rhs: torch.hypot(*_tensors(lhs, rhs)),
+        _hypot,
         "_hypot _Hypot",
         "broadcast_hypot",
         "_hypot_scalar _HypotScalar",

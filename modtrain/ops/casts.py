@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import MOST_ENTRIES, Elementwise, Operator, Shapes, numbered
+from .base import MOST_ENTRIES, Elementwise, Operator, Shapes, Types, numbered
 from .shapes import Shape
-from .table import register, register_variant
+from .table import register
 
 
 @register("Cast", "cast")
@@ -21,7 +21,15 @@ class Cast(Elementwise):
         return data.to(self.dtype)
 
 
-register_variant(Cast, "amp_cast")
+@register("amp_cast")
+class FloatCast(Cast):
+    """Converts floats to `dtype`, and leaves integers alone."""
+
+    def output_types(self, common: torch.dtype | None) -> Types:
+        return [self.dtype if common is None or common.is_floating_point else common]
+
+    def forward(self, data: Tensor) -> Tensor:
+        return data.to(self.dtype) if data.is_floating_point() else data
 
 
 @register("amp_multicast")

@@ -1,5 +1,6 @@
 """Convolution, plain and transposed."""
 
+from math import prod
 from typing import TYPE_CHECKING, ClassVar
 
 import torch.nn.functional as F
@@ -154,3 +155,63 @@ class Deconvolution(Filters):
         _, pad, adj = self._trims(tuple(data.shape[2:]))
         transposed = _TRANSPOSED[self.rank - 1]
         return transposed(data, weight, bias, self.stride, pad, adj, self.num_group, self.dilate)
+
+
+class _Patches(Operator):
+    """The windows of sequences or images, as columns of (channels * kernel) values."""
+
+    if TYPE_CHECKING:
+        kernel: Shape
+
+    def __post_init__(self) -> None:
+        self.rank = rank = len(self.kernel)
+        self.require(rank in (1, 2) and min(self.kernel) > 0, "kernel", "1 or 2 positive sizes")
+        self.stride, self.dilate = (per_axis(self, name, rank, 1) for name in ("stride", "dilate"))
+        self.pad = per_axis(self, "pad", rank, 0)
+        # PyTorch's functions take images alone, so a sequence is an image of one row.
+        settings = zip((self.kernel, self.dilate, self.pad, self.stride), (1, 1, 0, 1), strict=True)
+        self.in_two_axes = [(first, *sizes)[-2:] for sizes, first in settings]
+
+    def count(self, data: Shape, sizes: Shape) -> int:
+        window = tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilate, strict=True))
+        check_fit(data, sizes, window, self.pad)
+        axes = zip(sizes, window, self.stride, self.pad, strict=True)
+        return prod(size and (size + 2 * p - k) // s + 1 for size, k, s, p in axes)
+
+
+@register("im2col")
+class ImageToColumns(_Patches):
+    """The windows that a convolution would read, each as a column."""
+
+    kernel: Shape
+    stride: Shape = ()
+    dilate: Shape = ()
+    pad: Shape = ()
+
+    def output_shape(self, data: Shape, *_: Shape) -> Shape:
+        channels, sizes = split_shape(data, self.rank, channels_last=False)
+        return (data[0], channels * prod(self.kernel), self.count(data, sizes))
+
+    def forward(self, data: Tensor) -> Tensor:
+        return F.unfold(data if self.rank == 2 else data.unsqueeze(2), *self.in_two_axes)
+
+
+@register("col2im")
+class ColumnsToImage(_Patches):
+    """Adds `im2col`'s columns up, each at its window in an array of `output_size`."""
+
+    output_size: Shape
+    kernel: Shape
+    stride: Shape = ()
+    dilate: Shape = ()
+    pad: Shape = ()
+
+    def output_shape(self, data: Shape, *_: Shape) -> Shape:
+        fits = len(self.output_size) == self.rank and len(data) == 3
+        if not fits or data[1] % prod(self.kernel) or data[2] != self.count(data, self.output_size):
+            raise ShapeError(f"shape {data} is not the windows of a size of {self.output_size}")
+        return (data[0], data[1] // prod(self.kernel), *self.output_size)
+
+    def forward(self, data: Tensor) -> Tensor:
+        image = F.fold(data, (1, *self.output_size)[-2:], *self.in_two_axes)
+        return image if self.rank == 2 else image.squeeze(2)

@@ -62,6 +62,11 @@ def full_precision(data: Tensor) -> Tensor:
     return data if data.dtype is torch.float32 or data.dtype is torch.float64 else data.float()
 
 
+def in_type_of(data: Tensor, result: Tensor) -> Tensor:
+    """MXNet's result for integers is an integer, where PyTorch's is a float."""
+    return result if data.is_floating_point() else result.to(data.dtype)
+
+
 def constants(values: Sequence[float], like: Tensor) -> Tensor:
     """A vector of `values`, made on `like`'s device: a CUDA graph cannot copy one there."""
     return torch.stack([like.new_full((), value) for value in values])

@@ -1,6 +1,7 @@
 """Operators that take indices, which may be floats. No index can reach outside an array."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Literal
 
 import torch
@@ -148,8 +149,22 @@ class BatchTake(Operator):
 
 
 def _coordinates(indices: Tensor, shape: Shape) -> tuple[Tensor, ...]:
-    """An index for each leading axis of `shape`. A negative one counts from the end."""
-    return tuple([_within(row, shape[axis], "wrap") for axis, row in enumerate(indices.unbind())])
+    """An index for each leading axis of `shape`. A negative one counts from the end.
+
+    On the CPU, PyTorch raises for one that is out of range. It would bring a GPU down.
+    """
+    rows = indices.long().unbind()
+    return rows if indices.is_cpu else tuple([row % shape[axis] for axis, row in enumerate(rows)])
+
+
+def _spoilt(values: Tensor, indices: Tensor, shape: Shape) -> Tensor:
+    """On a GPU, which no step waits for, `values` with NaN for each index that is out of range."""
+    if indices.is_cpu or not values.is_floating_point():
+        return values
+    for axis, row in enumerate(indices.long().unbind()):
+        is_stray = (row < -shape[axis]) | (row >= shape[axis])
+        values = values.masked_fill(is_stray[(..., *[None] * (values.ndim - row.ndim))], torch.nan)
+    return values
 
 
 def _gathered(data: Shape, indices: Shape) -> Shape:
@@ -169,7 +184,8 @@ class GatherND(Operator):
         return _gathered(data, indices)
 
     def forward(self, data: Tensor, indices: Tensor) -> Tensor:
-        return data[_coordinates(indices, tuple(data.shape))]
+        shape = tuple(data.shape)
+        return _spoilt(data[_coordinates(indices, shape)], indices, shape)
 
 
 @register("scatter_nd")
@@ -190,7 +206,98 @@ class ScatterND(Operator):
         return self.shape
 
     def forward(self, data: Tensor, indices: Tensor) -> Tensor:
-        return data.new_zeros(self.shape).index_put(_coordinates(indices, self.shape), data)
+        values = _spoilt(data, indices, self.shape)
+        return data.new_zeros(self.shape).index_put(_coordinates(indices, self.shape), values)
+
+
+@register("_contrib_index_copy")
+class IndexCopy(Operator):
+    """`old_tensor`, with the rows of `new_tensor` at `index_vector`."""
+
+    arguments = ("old_tensor", "index_vector", "new_tensor")
+    own_type = ("index_vector",)
+
+    def output_shape(self, old: Shape, indices: Shape, new: Shape, *_: Shape) -> Shape:
+        if len(indices) != 1 or not agree(new, indices + old[1:]):
+            raise ShapeError(f"rows of shape {new} at indices of shape {indices} do not fit {old}")
+        return old
+
+    def forward(self, old: Tensor, indices: Tensor, new: Tensor) -> Tensor:
+        shape, indices = tuple(old.shape), indices.unsqueeze(0)
+        return old.index_put(_coordinates(indices, shape), _spoilt(new, indices, shape))
+
+
+@register("fill_element_0index")
+class FillElements(Operator):
+    """The matrix `lhs`, in which each row has its value of `mhs` at its index in `rhs`."""
+
+    arguments = ("lhs", "mhs", "rhs")
+    differentiable = False
+
+    def expected_shapes(self, data: Shape) -> dict[str, Shape]:
+        check_rank(data, 2, name="lhs")
+        return {"mhs": data[:1], "rhs": data[:1]}
+
+    def forward(self, data: Tensor, values: Tensor, indices: Tensor) -> Tensor:
+        return data.scatter(1, _within(indices, data.shape[1]).unsqueeze(1), values.unsqueeze(1))
+
+
+class _FlatIndices(Operator):
+    shape: Shape = ()
+
+    differentiable = False
+
+    def __post_init__(self) -> None:
+        is_shape = self.shape and min(self.shape[1:], default=1) > 0
+        self.require(is_shape, "shape", "positive sizes, of which the first may be -1")
+        self.strides = [prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+
+
+@register("_ravel_multi_index", "ravel_multi_index")
+class Ravel(_FlatIndices):
+    """From a row of indices for each axis of `shape`, the positions in the flattened array."""
+
+    def output_shape(self, data: Shape, *_: Shape) -> Shape:
+        if not agree(data, (len(self.shape), 0)):
+            raise ShapeError(f"shape {data} is not a row for each axis of {self.shape}")
+        return data[1:]
+
+    def forward(self, data: Tensor) -> Tensor:
+        terms = [row * stride for row, stride in zip(data.long(), self.strides, strict=True)]
+        return torch.stack(terms).sum(0).to(data.dtype)
+
+
+@register("_unravel_index", "unravel_index")
+class Unravel(_FlatIndices):
+    """The inverse of `ravel_multi_index`."""
+
+    def output_shape(self, data: Shape, *_: Shape) -> Shape:
+        return (len(self.shape), *data)
+
+    def forward(self, data: Tensor) -> Tensor:
+        first, *others = (data.long() // stride for stride in self.strides)
+        wrapped = [row % size for row, size in zip(others, self.shape[1:], strict=True)]
+        return torch.stack([first, *wrapped]).to(data.dtype)
+
+
+@register("_contrib_index_array")
+class IndexArray(Operator):
+    """Each value's own indices along `axes`, or along all, on a new last axis."""
+
+    axes: Shape | None = None
+
+    differentiable = False
+
+    def output_shape(self, data: Shape, *_: Shape) -> Shape:
+        return (*data, len([axis_of(data, axis) for axis in self.axes or range(len(data))]))
+
+    def output_types(self, common: torch.dtype | None) -> Types:
+        return [torch.int64]
+
+    def forward(self, data: Tensor) -> Tensor:
+        ranges = [torch.arange(size, device=data.device) for size in data.shape]
+        grids = torch.meshgrid(*ranges, indexing="ij")
+        return torch.stack([grids[axis] for axis in self.axes or range(data.ndim)], -1)
 
 
 @register("where")

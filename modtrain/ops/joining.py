@@ -1,5 +1,6 @@
 """Operators that join their inputs, or make one larger by repeating or padding it."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Literal
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ShapeError
-from .base import Operator, Variadic
+from .base import Operator, Shapes, Variadic
 from .shapes import Shape, agree, axis_of, check_rank, merge, replaced
 from .table import register, register_variant
 
@@ -18,6 +19,13 @@ class Concat(Variadic):
     """Joins its inputs along axis `dim`."""
 
     dim: int = 1
+
+    def infer(self, shapes: Sequence[Shape | None]) -> tuple[Shapes, Shapes]:
+        """The inputs share all other sizes, so each also tells the others'."""
+        inputs, (output,) = super().infer(shapes)
+        if output is not None:
+            inputs = [merge(each, replaced(output, self.dim, 0)) for each in inputs]
+        return inputs, [output]
 
     def output_shape(self, data: Shape, *others: Shape) -> Shape:
         common = replaced(data, self.dim, 0)

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from math import prod
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -93,7 +94,7 @@ class Dot(Operator):
         return product.reshape(lhs.shape[:-1] + rhs.shape[1:] or (1,))
 
 
-class _Batched(Operator):
+class BatchedProduct(Operator):
     transpose_a: bool = False
     transpose_b: bool = False
 
@@ -114,7 +115,7 @@ class _Batched(Operator):
 
 
 @register("batch_dot")
-class BatchDot(_Batched):
+class BatchDot(BatchedProduct):
     """The products of the matrices in the last two axes."""
 
     forward_stype: Hint = None
@@ -126,13 +127,13 @@ class BatchDot(_Batched):
 
 
 @register("_linalg_gemm2", "linalg_gemm2")
-class ScaledProduct(_Batched):
+class ScaledProduct(BatchedProduct):
     """`alpha` times the products of matrices, whose rows lie along `axis`."""
 
     alpha: float = 1.0
     axis: int = -2
 
-    arguments = ("A", "B")
+    arguments: ClassVar[tuple[str, ...]] = ("A", "B")
 
     def output_shape(self, lhs: Shape, rhs: Shape, *_: Shape) -> Shape:
         axis = axis_of(lhs, self.axis)
@@ -193,3 +194,55 @@ class AttendedValues(_SelfAttention):
         values = self.parts(data)[2]
         attended = (attention.to(values.dtype) @ values).transpose(0, 1)
         return attended.reshape(self.output_shape(tuple(data.shape)))
+
+
+class _CrossAttention(Operator):
+    """Keys and values are (length, rows, 2 * width): each head's key and value in turn."""
+
+    heads: int
+
+    def __post_init__(self) -> None:
+        self.require(self.heads > 0, "heads", "positive")
+
+    def check(self, data: Shape) -> Shape:
+        if len(data) != 3 or data[2] % (2 * self.heads):
+            raise ShapeError(f"shape {data} is not (length, rows, 2 * {self.heads} heads * width)")
+        return data
+
+    def parts(self, data: Tensor, count: int) -> tuple[Tensor, ...]:
+        return data.unflatten(2, (self.heads, count, -1)).flatten(1, 2).transpose(0, 1).unbind(2)
+
+
+@register("_contrib_interleaved_matmul_encdec_qk")
+class CrossAttentionScores(_CrossAttention):
+    """Each head's scaled products of `queries` and another sequence's interleaved keys."""
+
+    arguments = ("queries", "keys_values")
+
+    def output_shape(self, queries: Shape, other: Shape, *_: Shape) -> Shape:
+        length, rows, width = self.check(other)
+        if not agree(queries, (0, rows, width // 2)):
+            raise ShapeError(f"queries of shape {queries} do not fit keys and values of {other}")
+        return (rows * self.heads, queries[0], length)
+
+    def forward(self, queries: Tensor, other: Tensor) -> Tensor:
+        keys = self.parts(other, 2)[0]
+        return self.parts(queries, 1)[0] @ keys.mT / keys.shape[-1] ** 0.5
+
+
+@register("_contrib_interleaved_matmul_encdec_valatt")
+class CrossAttendedValues(_CrossAttention):
+    """Each head's interleaved values, weighted by `attention`."""
+
+    arguments = ("keys_values", "attention")
+
+    def expected_shapes(self, data: Shape) -> dict[str, Shape]:
+        return {"attention": (self.check(data)[1] * self.heads, 0, data[0])}
+
+    def output_shape(self, data: Shape, attention: Shape, *_: Shape) -> Shape:
+        return (attention[1], data[1], data[2] // 2)
+
+    def forward(self, data: Tensor, attention: Tensor) -> Tensor:
+        values = self.parts(data, 2)[1]
+        attended = (attention.to(values.dtype) @ values).transpose(0, 1)
+        return attended.reshape(self.output_shape(tuple(data.shape), tuple(attention.shape)))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import ShapeError
 from .base import Operator, Types
+from .dtypes import in_type_of
 from .shapes import Shape, axis_of
 from .table import register, register_variant
 
@@ -115,7 +116,8 @@ class Norm(Operator):
     def forward(self, data: Tensor) -> Tensor:
         values = data if data.is_floating_point() else data.float()
         norms = torch.linalg.vector_norm(values, self.ord, self.axis or None, self.keepdims)
-        return torch.atleast_1d(norms if self.out_dtype is None else norms.to(self.out_dtype))
+        norms = in_type_of(data, norms) if self.out_dtype is None else norms.to(self.out_dtype)
+        return torch.atleast_1d(norms)
 
 
 def _as_values(positions: Tensor, data: Tensor) -> Tensor:
@@ -172,8 +174,9 @@ class Moments(Operator):
         return _reduced(data, _checked_axes(data, self.axes), self.keepdims)
 
     def forward(self, data: Tensor) -> tuple[Tensor, Tensor]:
-        var, mean = torch.var_mean(data, self.axes or None, correction=0, keepdim=self.keepdims)
-        return torch.atleast_1d(mean), torch.atleast_1d(var)
+        values = data if data.is_floating_point() else data.double()
+        var, mean = torch.var_mean(values, self.axes or None, correction=0, keepdim=self.keepdims)
+        return torch.atleast_1d(in_type_of(data, mean)), torch.atleast_1d(in_type_of(data, var))
 
 
 @register("_np_cumsum", "cumsum")

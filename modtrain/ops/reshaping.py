@@ -163,6 +163,9 @@ class ExpandDims(Operator):
         axis = axis_of(data, self.axis, new=True)
         return (*data[:axis], 1, *data[axis:])
 
+    def data_shape(self, output: Shape) -> Shape | None:
+        return replaced(output, self.axis) or None
+
     def forward(self, data: Tensor) -> Tensor:
         return data.unsqueeze(self.axis)
 

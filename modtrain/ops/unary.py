@@ -1,28 +1,31 @@
 """Functions of each value of one input."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import ShapeError
-from .attributes import Floats, Hint
-from .base import Elementwise, Operator, Types
-from .dtypes import constants
-from .shapes import Shape, check_rank, replaced
+from .attributes import Hint
+from .base import Elementwise
+from .dtypes import in_type_of
 from .table import register, register_variant
 
 
 class _Unary(Elementwise):
-    """Applies the function of this name to each value."""
+    """Applies the function of this name to each value. For integers, the result is cut to one."""
+
+    function: ClassVar[Callable[..., Tensor]]
+
+    def forward(self, data: Tensor) -> Tensor:
+        return in_type_of(data, self.function(data))
 
 
 def _round(data: Tensor) -> Tensor:
     """Halves go away from zero, where torch's go to the even neighbour."""
     whole = data.trunc()
-    return whole + ((data - whole) * 2).trunc()
+    return whole + ((data - whole) * 2).trunc().nan_to_num()  # An infinity stays one.
 
 
 def _rint(data: Tensor) -> Tensor:
@@ -40,15 +43,25 @@ def _gamma(data: Tensor) -> Tensor:
     return data.lgamma().exp() * (1 - 2 * is_negative.to(data.dtype))
 
 
-def _straight_through(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`function` forward, and the gradient unchanged backward."""
-    return lambda data: function(data.detach()) + (data - data.detach())
+class _StraightThrough(torch.autograd.Function):
+    """`function` forward, and the gradient times `factor` backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, data: Tensor, function: Callable[[Tensor], Tensor], factor: float
+    ) -> Tensor:
+        ctx.factor = factor
+        return function(data)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad * ctx.factor, None, None
 
 
 _DIFFERENTIABLE: dict[str, Callable[[Tensor], Tensor]] = {
     "_contrib_div_sqrt_dim": lambda data: data / data.shape[-1] ** 0.5,
-    "_contrib_round_ste": _straight_through(_round),
-    "_contrib_sign_ste": _straight_through(torch.sign),
+    "_contrib_round_ste": lambda data: _StraightThrough.apply(data, _round, 1.0),
+    "_contrib_sign_ste": lambda data: _StraightThrough.apply(data, torch.sign, 1.0),
     "_copy identity": lambda data: data,
     "abs": torch.abs,
     "arccos": torch.acos,
@@ -88,7 +101,7 @@ _DIFFERENTIABLE: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
 }
 for _names, _function in _DIFFERENTIABLE.items():
-    register_variant(_Unary, _names, forward=_function)
+    register_variant(_Unary, _names, function=_function)
 
 
 class _Stepwise(Elementwise):
@@ -149,7 +162,8 @@ class SmoothL1(Elementwise):
 
     def forward(self, data: Tensor) -> Tensor:
         knee = self.scalar**-2
-        return torch.where(data.abs() > knee, data.abs() - knee / 2, data.square() / (2 * knee))
+        inner = data.clamp(-knee, knee).square() / (2 * knee)
+        return in_type_of(data, torch.where(data.abs() > knee, data.abs() - knee / 2, inner))
 
 
 @register("_contrib_gradientmultiplier")
@@ -160,37 +174,16 @@ class GradientMultiplier(Elementwise):
     is_int: Hint = None
 
     def forward(self, data: Tensor) -> Tensor:
-        return data.detach() + (data - data.detach()) * self.scalar
+        return _StraightThrough.apply(data, torch.clone, self.scalar)
 
 
-@register("_image_to_tensor")
-class ImageToTensor(Operator):
-    """HWC images of 0 to 255 as float32 CHW ones of 0 to 1."""
+@register("_contrib_quadratic")
+class Quadratic(Elementwise):
+    """`a * data ** 2 + b * data + c`."""
 
-    def output_shape(self, data: Shape, *_: Shape) -> Shape:
-        check_rank(data, 3, 4)
-        return replaced(data[:-1], -2, data[-1], data[-3])
-
-    def output_types(self, common: torch.dtype | None) -> Types:
-        return [torch.float32]
+    a: float = 0.0
+    b: float = 0.0
+    c: float = 0.0
 
     def forward(self, data: Tensor) -> Tensor:
-        return data.movedim(-1, -3).float() / 255
-
-
-@register("_image_normalize")
-class ImageNormalize(Operator):
-    """`(data - mean) / std` for CHW images, with one value of each, or one for each channel."""
-
-    mean: Floats = (0.0,)
-    std: Floats = (1.0,)
-
-    def output_shape(self, data: Shape, *_: Shape) -> Shape:
-        check_rank(data, 3, 4)
-        if any(len(values) not in (1, data[-3]) for values in (self.mean, self.std)):
-            raise ShapeError(f"mean {self.mean} and std {self.std} do not fit shape {data}")
-        return data
-
-    def forward(self, data: Tensor) -> Tensor:
-        mean, std = (constants(each, data).reshape(-1, 1, 1) for each in (self.mean, self.std))
-        return (data - mean) / std
+        return ((data * self.a + self.b) * data + self.c).to(data.dtype)

@@ -65,7 +65,7 @@ class SeparateUpdater:
 
     def __init__(self, optimizer: Any, shapes: Mapping[int, tuple[int, ...]]) -> None:
         self.optimizer = optimizer
-        self.states: dict[int, Any] = {}
+        self.states: dict[Any, Any] = {}
         self._shapes = shapes
         self._not_placed: set[int] = set()
         self._groups: list[ParamGroup] = []

@@ -6,9 +6,11 @@ from typing import Any
 from .. import lr_scheduler
 from ..errors import FormatError
 from ..ndarray import NDArray
+from ..ndarray.interop import as_tensor
 from .base import Index, Optimizer
 from .mxnet_states import SavedObject, decode_states, encode_states
-from .rules import BUILT_IN, fitted, map_arrays, placed
+from .rules import BUILT_IN, check_arrays, fitted, map_arrays, placed
+from .separate import SeparateUpdater
 
 __all__ = ["Updater", "get_updater"]
 
@@ -23,11 +25,11 @@ class Updater:
 
     def __call__(self, index: Any, grad: Any, weight: Any) -> None:
         """Update `weight` in place. The three arguments may also be lists of equal length."""
-        if isinstance(index, list | tuple):
-            for one in list(zip(index, grad, weight, strict=True)):
-                self._update(*one)
-        else:
+        if not isinstance(index, list | tuple):
             self._update(index, grad, weight)
+        elif not self._update_together(parameters := list(zip(index, grad, weight, strict=True))):
+            for one in parameters:
+                self._update(*one)
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
         """The states in MXNet's format; with `dump_optimizer`, also the settings and counts."""
@@ -57,6 +59,20 @@ class Updater:
             self.states[index] = self._beside(weight, index)
         self._not_placed.discard(index)
         self.optimizer.update_multi_precision(index, weight, grad, self.states[index])
+
+    def _update_together(self, parameters: list[tuple[Any, NDArray, NDArray]]) -> bool:
+        """In a few kernels, if the optimizer is a built-in rule that takes lists."""
+        lists, indices = SeparateUpdater(self.optimizer, {}), {each[0] for each in parameters}
+        contexts = {weight.context for _, _, weight in parameters}
+        is_plain = len(contexts) == 1 and len(indices) == len(parameters)
+        if not (lists.is_portable and is_plain and self._not_placed.isdisjoint(indices)):
+            return False
+        for index, grad, weight in parameters:
+            check_arrays(self.optimizer, index, weight, grad)
+        lists.states, context = self.states, contexts.pop()
+        self.optimizer._set_current_context(context.device_id)
+        lists.step_each([(i, as_tensor(w), as_tensor(g)) for i, g, w in parameters], context, None)
+        return True
 
     def _beside(self, weight: NDArray, index: Index) -> Any:
         optimizer, state = self.optimizer, self.states[index]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -45,8 +45,15 @@ from .label_check import LabelCheck
 from .loss_placement import LossPlacer
 from .scatter_gather import BatchSplit, Tensors, unpack
 
-ForwardHook = Callable[[int, DeviceExecutor, bool], None]
-"""Called with a device's position, its loaded executor and `is_train`, before each pass."""
+
+class PassHook(Protocol):
+    """Called before each pass, as a monitor is."""
+
+    def __call__(self, device: int, executor: DeviceExecutor, is_train: bool) -> None:
+        """With each device's position and its loaded executor, before a forward pass."""
+
+    def backward(self, out_grads: Mapping[int, Sequence[Tensor | None]]) -> None:
+        """With the devices' gradients of the outputs."""
 
 
 class NextBatch(NamedTuple):
@@ -88,7 +95,7 @@ class DataParallel:
         """The optimizer's index for the first parameter."""
         self.workers = engine.shard_workers or SINGLE_PROCESS
         """Those with which its training passes share BatchNorm's statistics, or parameters."""
-        self.hooks: Sequence[ForwardHook] = ()
+        self.hooks: Sequence[PassHook] = ()
         self.label_check = LabelCheck()
         self.next_batch: NextBatch | None = None
         self._labels_are_handed_over = False
@@ -168,9 +175,13 @@ class DataParallel:
         """
         if not self.for_training:
             raise CallOrderError("backward() needs a module bound with for_training=True")
-        if self._last_pass != "train":
+        may_repeat = self._last_pass == "predict" and self.split.first.trains_as_it_predicts
+        if self._last_pass != "train" and not may_repeat:
             raise CallOrderError("call forward(batch, is_train=True) before backward()")
         self._require_labels(self.split)
+        if may_repeat:
+            self._forward_on(self.split.executors, True)
+            self._last_pass = "train"
         engine, active, loss, first = (
             self.engine,
             self.split.executors,
@@ -179,6 +190,8 @@ class DataParallel:
         )
         shares = {} if out_grads is None else self._scatter_out_grads(out_grads)
         self.split.first.check_backward(any(shares.values()))
+        for hook in self.hooks:
+            hook.backward(shares)
         with engine.stepping(True), self._watching_gradients():
             for replica in self.replicas:
                 replica.start_backward()
@@ -516,7 +529,7 @@ class DataParallel:
             or read.batch.source is not data_batch
             or read.batch.inputs is not self.inputs
         ):
-            needs_labels = is_train and bool(self._graph_labels)
+            needs_labels = is_train and self._network is not None and bool(self._graph_labels)
             read = NextBatch(
                 read_batch(data_batch, self.inputs, labels_optional=not needs_labels), False
             )
@@ -528,7 +541,7 @@ class DataParallel:
             shards = split.scatter(arrays)
         later: list[Callable[[], None]] = []
         if is_train:
-            if self.bound_descs[1] or self.engine.averages_loss:
+            if self.engine.averages_loss:  # A symbol needs its labels only in the backward pass.
                 self._require_labels(split)
             for device, executor in split.executors.items():
                 if on_gpu := self.label_check.check(executor, shards[device]):
@@ -585,16 +598,27 @@ class DataParallel:
         """A parameter's hooks are to see the gradient of the whole batch, and see it once."""
         return self.replicas[0].holding_back_hooks() if len(self.replicas) > 1 else nullcontext()
 
-    def _scatter_out_grads(self, out_grads: Any) -> dict[int, list[Tensor]]:
-        shares: dict[int, list[Tensor]] = {device: [] for device in self.split.executors}
-        names = self.split.first.output_names
-        out_grads = [out_grads] if is_array(out_grads) else out_grads or ()
-        if out_grads and len(out_grads) != len(names):
-            raise ShapeError(f"got {len(out_grads)} out_grads for the outputs {names}")
-        for output, grad in enumerate(out_grads):
-            pieces = self.split.scatter_out_grad(as_tensor(grad), output, names[output])
+    def _scatter_out_grads(self, out_grads: Any) -> dict[int, list[Any]]:
+        """As in MXNet, a symbol's outputs that need no gradient may have none, or any."""
+        shares: dict[int, list[Any]] = {device: [] for device in self.split.executors}
+        names, needed = self.split.first.output_names, self.split.first.needs_out_grad
+        out_grads = [out_grads] if is_array(out_grads) else list(out_grads or ())
+        given = [each is not None for each in out_grads] + [False] * len(names)
+        if needed is not None:
+            fits = all(is_given for is_given, needs in zip(given, needed, strict=False) if needs)
+            out_grads = [g if needs else None for g, needs in zip(out_grads, needed, strict=False)]
+        else:
+            fits = len(out_grads) == len(names) or self._network is None
+        if out_grads and not fits:
+            raise ShapeError(f"got {sum(given)} out_grads for the outputs {names}")
+        for output, grad in enumerate(out_grads[: len(names)]):
+            pieces: Sequence[torch.Tensor | None] = [None] * len(shares)
+            if grad is not None:
+                pieces = self.split.scatter_out_grad(as_tensor(grad), output, names[output])
             for (device, share), piece in zip(shares.items(), pieces, strict=True):
-                share.append(to_device(piece, self.replicas[device].device))
+                share.append(
+                    piece if piece is None else to_device(piece, self.replicas[device].device)
+                )
         return shares
 
     def _require_labels(self, split: BatchSplit) -> None:

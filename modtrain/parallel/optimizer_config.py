@@ -138,6 +138,9 @@ def _create(given: Any, settings: Any, model: DataParallel, rescale: float) -> A
     if graph is None:
         # MXNet's rule for weight decay goes by names that only symbols have.
         optimizer._decays_by_name = False
+        for kind in ("lr_mult", "wd_mult"):
+            if multipliers := model.engine.multipliers(kind):
+                setattr(optimizer, kind, multipliers | getattr(optimizer, kind, {}))
     optimizer.idx2name = optimizer.idx2name or names
     return optimizer
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 
 from ..context import Context, as_context, torch_device
 from ..errors import (
-    CallOrderError,
     DeviceError,
     ParameterError,
     ShapeError,
@@ -22,6 +20,7 @@ from ..errors import (
 )
 from ..ndarray import NDArray, zeros
 from ..ndarray.interop import as_tensor
+from ..ops.base import predicting
 from .base import SymbolGraph
 from .graph import substitute, walk
 from .internals import Internals
@@ -58,6 +57,8 @@ class Executor:
         self._programs: dict[bool, Program] = {}
         self._pass: Pass | None = None
         self._has_trained = False
+        self._watched: Callable[..., Any] | None = None
+        """What gives a monitor the layers' gradients for the last forward pass."""
         self._monitor: tuple[Callable[[str, NDArray], None], bool] | None = None
 
     @property
@@ -84,7 +85,7 @@ class Executor:
         if unknown := kwargs.keys() - self.arg_dict.keys():
             raise TypeError(f"'{min(unknown)}' is not among the arguments {list(self.arg_dict)}")
         _assign([(name, self.arg_dict[name], value) for name, value in kwargs.items()])
-        is_train, self._pass = bool(is_train), None
+        is_train, self._pass, self._watched = bool(is_train), None, None
         for name in self._unit_args if is_train else ():
             self.arg_dict[name][:] = 1
         if is_train not in self._programs:
@@ -97,6 +98,8 @@ class Executor:
                 variables, is_train, with_inputs=with_inputs
             ):
                 callback(name, NDArray(value, self._ctx))
+            if is_train:
+                self._watched = self._internals.gradients(variables, self._grad_req)
         self._pass = Pass(self._programs[is_train], variables, self._grad_req if is_train else ())
         self._has_trained = is_train
         for array, output in zip(self.outputs, self._pass.outputs, strict=True):
@@ -106,16 +109,18 @@ class Executor:
         return self.outputs
 
     def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
-        """Compute gradients, in the mode of the last `forward`.
+        """Compute gradients, in the mode of the last `forward`; before any, in that of inference.
 
         Outputs that are not losses need theirs in `out_grads`: an array, a list or a dict by name.
         """
-        if self._pass is None:
-            raise CallOrderError("call forward() before backward()")
         variables, done = self._variables(), self._pass
-        if not self._has_trained:
+        if done is None or not self._has_trained:
             done = Pass(self._predicting, variables, self._grad_req)
-        grads = done.gradients(self._starts(out_grads, done.program.needs_out_grad))
+        starts = self._starts(out_grads, done.program.needs_out_grad_for(self._grad_req))
+        grads, watched, self._watched = done.gradients(starts), self._watched, None
+        if watched is not None and self._monitor is not None:
+            for name, value in watched(list(map(starts.get, range(len(self.outputs))))):
+                self._monitor[0](name, NDArray(value, self._ctx))
         for name, req in self._grad_req.items():
             array: Any = self.grad_dict[name]
             if req == "write":
@@ -150,6 +155,7 @@ class Executor:
         Other arrays may change shape only with `partial_shaping`, and any may grow only with
         `allow_up_sizing`. One that grows starts from zeros.
         """
+        kwargs = {name: kwargs[name] for name in self.arg_dict | self.aux_dict if name in kwargs}
         arg_shapes, _, aux_shapes = self._symbol.infer_shape_partial(**kwargs)
         shapes = dict(zip(self.arg_dict | self.aux_dict, arg_shapes + aux_shapes, strict=True))
 
@@ -173,6 +179,10 @@ class Executor:
         grad_req = dict.fromkeys(grads, "null") | self._grad_req
         other = Executor(self._symbol, self._ctx, args, grads, aux, grad_req)
         other._programs, other._monitor = self._programs, self._monitor
+        other.outputs = [
+            own.reshape(-1)[: new.size].reshape(new.shape) if 0 < new.size <= own.size else new
+            for own, new in zip(self.outputs, other.outputs, strict=True)
+        ]
         return other
 
     def set_monitor_callback(
@@ -202,7 +212,7 @@ class Executor:
             out_grads = [out_grads.get(name) for name in names]
         elif not isinstance(out_grads, (list, tuple)):
             out_grads = [out_grads]
-        if len(out_grads) > len(names):
+        if len(out_grads) > len(names) and any(needed):
             raise ShapeError(f"got {len(out_grads)} out_grads for the outputs {names}")
         starts = {}
         for output in (output for output, is_needed in enumerate(needed) if is_needed):
@@ -388,19 +398,16 @@ class Pass:
             variables[name].lerp_(statistic.detach().to(variables[name]), rate)
 
 
-def predicting_layers(symbol: SymbolGraph) -> SymbolGraph:
-    """A copy whose training pass gives the outputs of `symbol` in inference."""
+def predicting_layers(symbol: SymbolGraph, *, strict: bool = True) -> SymbolGraph:
+    """A copy whose training pass gives the outputs of `symbol` in inference.
+
+    If `strict`, it must draw no random numbers, so that it repeats a pass that has been run.
+    """
     heads = substitute(symbol._heads, {})
     for node in walk(heads):
-        if (op := node.op) is None:
-            continue
-        if "use_global_stats" in op.fields:
-            op = replace(op, use_global_stats=True)  # type: ignore[type-var]
-        elif "p" in op.fields and op.is_random(True) and not op.is_random(False):
-            op = replace(op, p=0.0)  # type: ignore[type-var]
-        if op.is_random(True):
+        node.op = node.op and predicting(node.op)
+        if node.op and node.op.is_random(True) and (strict or not node.op.is_random(False)):
             raise UnsupportedError(
                 f"{node} draws random numbers, so backward() needs forward(is_train=True)"
             )
-        node.op = op
     return SymbolGraph(heads)

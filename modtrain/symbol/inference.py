@@ -59,6 +59,8 @@ def _apply_rule(node: Node, op: Operator, known: Known) -> bool:
         for shape in before[1:]:
             shapes[0] = merge(shapes[0], shape) if agree(shapes[0], shape) else shapes[0]
     try:
+        if shapes and shapes[0] is None and (output := before[len(shapes)]):
+            shapes[0] = op.data_shape(output)
         inputs, outputs = op.infer(shapes)
         if traced := _trace_back(op, inputs, before[len(inputs) :]):
             inputs, outputs = op.infer(traced)
@@ -120,17 +122,27 @@ def infer_types(
     nodes: list[Node], given: Mapping[str, torch.dtype]
 ) -> dict[Entry, torch.dtype | None]:
     """The type of every entry of `nodes`, which are in `walk` order; None where none follows."""
-    known: dict[Entry, torch.dtype | None] = {}
+    known: dict[Entry, torch.dtype | None] = {e: None for node in nodes for e in node.outputs}
     for node in nodes:
         if node.op is None:
             declared = _TYPES.get(node.attrs.get("__dtype__", ""))
             known[Entry(node)] = given.get(node.name, declared)
-            continue
-        inputs = node.named_inputs()
-        shared = [entry for name, entry in inputs.items() if name not in node.op.own_type]
-        common = next(filter(None, map(known.get, shared)), None) or node.op.usual_type
-        for name, entry in inputs.items():
-            if common and not known[entry]:
-                known[entry] = node.op.input_type(name, common)
-        known.update(zip(node.outputs, node.op.output_types(common), strict=True))
+    # Back from the outputs and forwards again, for types that only a later node tells.
+    for node in (*nodes, *reversed(nodes), *nodes):
+        if node.op and not all(map(known.get, (*node.inputs, *node.outputs))):
+            _apply_type_rule(node, node.op, known)
     return known
+
+
+def _apply_type_rule(node: Node, op: Operator, known: dict[Entry, torch.dtype | None]) -> None:
+    inputs = node.named_inputs()
+    shared = [entry for name, entry in inputs.items() if name not in op.own_type]
+    shared += [
+        out for out, own in zip(node.outputs, op.output_types(None), strict=True) if not own
+    ][:1]
+    common = next(filter(None, map(known.get, shared)), None) or op.usual_type
+    for name, entry in inputs.items():
+        if common and not known[entry]:
+            known[entry] = op.input_type(name, common)
+    for entry, dtype in zip(node.outputs, op.output_types(common), strict=True):
+        known[entry] = known[entry] or dtype

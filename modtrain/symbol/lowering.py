@@ -46,6 +46,12 @@ class Program:
     is_random: bool
     runs_on_host: bool
     nodes: Sequence[Node] = ()
+    heads: Sequence[Entry] = ()
+
+    def needs_out_grad_for(self, wanted: Collection[str]) -> list[bool]:
+        """`needs_out_grad` in a backward pass towards the `wanted` variables alone."""
+        visited = _differentiable(self.nodes, wanted)
+        return [head.node in visited for head in self.heads]
 
     def rates(self, wanted: Collection[str]) -> list[float]:
         """How far each of `running` moves in a backward pass towards the `wanted` variables.
@@ -82,6 +88,7 @@ def lower(symbol: SymbolGraph, *, training: bool) -> Program:
         is_random=any(node.op.is_random(training) for node in nodes if node.op),
         runs_on_host=any(node.op.runs_on_host for node in nodes if node.op),
         nodes=nodes if training else (),
+        heads=heads if training else (),
     )
 
 

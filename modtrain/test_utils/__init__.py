@@ -1,4 +1,4 @@
-"""The checks and random inputs that scripts take from `mx.test_utils`. Nothing here downloads."""
+"""The checks, random inputs and data sets that scripts take from `mx.test_utils`."""
 
 from .comparing import (
     almost_equal,
@@ -8,6 +8,16 @@ from .comparing import (
     assert_exception,
     same,
     same_array,
+)
+from .datasets import (
+    download,
+    get_bz2_data,
+    get_cifar10,
+    get_mnist,
+    get_mnist_iterator,
+    get_mnist_pkl,
+    get_mnist_ubyte,
+    get_zip_data,
 )
 from .inputs import (
     DummyIter,
@@ -40,6 +50,14 @@ __all__ = [
     "check_symbolic_forward",
     "default_context",
     "default_dtype",
+    "download",
+    "get_bz2_data",
+    "get_cifar10",
+    "get_mnist",
+    "get_mnist_iterator",
+    "get_mnist_pkl",
+    "get_mnist_ubyte",
+    "get_zip_data",
     "list_gpus",
     "rand_ndarray",
     "rand_shape_2d",

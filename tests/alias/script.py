@@ -90,6 +90,7 @@ if __name__ == "__main__":
         "accuracy": accuracy(),
         "errors": {
             "nn": error_of(lambda: nn.Dense(3)),
+            "text": error_of(lambda: mx.contrib.text.vocab.Vocabulary()),
             "zoo": error_of(lambda: models.resnet18_v1()),
             "typo": error_of(lambda: __import__("mxnet.glueon")),
             "private": error_of(lambda: __import__("mxnet.engine.mxnet")),

@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+from contextlib import suppress
 
 import pytest
 
@@ -9,24 +10,23 @@ from modtrain.alias.absent import StandIn
 from modtrain.errors import UnsupportedError
 
 USES = {
-    "gluon.nn.Dense": lambda: mx.gluon.nn.Dense(3),
-    "autograd.record": lambda: mx.autograd.record(),
-    "profiler.set_state": lambda: mx.profiler.set_state("run"),
+    "gluon.contrib.rnn.LSTMPCell": lambda: mx.gluon.contrib.rnn.LSTMPCell(3, 2),
+    "autograd.get_symbol": lambda: mx.autograd.get_symbol,
     "np.pi": lambda: 2 * mx.np.pi,
-    "contrib.amp.init": lambda: mx.contrib.amp.init(),
+    "contrib.onnx.import_model": lambda: mx.contrib.onnx.import_model("a"),
     "ndarray.sparse.zeros": lambda: mx.nd.sparse.zeros("csr", (2, 2)),
-    "io.LibSVMIter": lambda: mx.io.LibSVMIter,
+    "io.LibSVMIter": lambda: mx.io.LibSVMIter("data.t"),
     "set_np_shape": lambda: mx.set_np_shape,
     "ndarray.NDArray.as_np_ndarray": lambda: mx.nd.ones(1).as_np_ndarray(),
     "symbol.Symbol.optimize_for": lambda: mx.sym.var("x").optimize_for("MKLDNN"),
-    "symbol.Correlation": lambda: mx.sym.Correlation,
+    "symbol.Correlation": lambda: mx.sym.Correlation(),
     "Module._updater": lambda: mx.mod.Module(mx.sym.var("data"))._updater,
     "group2ctxs": lambda: mx.mod.Module(mx.sym.var("data"), group2ctxs={"a": mx.cpu()}),
     "group2ctx": lambda: mx.sym.var("x").simple_bind(mx.cpu(), group2ctx={"a": mx.cpu()}, x=(1,)),
     "csr": lambda: mx.nd.ones((1, 1)).tostype("csr"),
     "row_sparse": lambda: mx.sym.var("x", stype="row_sparse"),
     "compression": lambda: mx.kv.create().set_gradient_compression({"type": "2bit"}),
-    "gluon.Block": lambda: type("Net", mx.gluon.Block.__mro_entries__(()), {})(),
+    "io.MXDataIter": lambda: type("Own", (mx.io.MXDataIter,), {})(),
 }
 
 
@@ -37,14 +37,23 @@ def test_using_what_we_lack_names_it_and_the_page(name):
 
 
 def test_importing_what_we_lack_is_no_error_but_a_typo_is():
-    from modtrain import gluon
     from modtrain.io import LibSVMIter
 
-    assert not isinstance(mx.nd.ones(1), (gluon.Block, LibSVMIter))
+    assert not isinstance(mx.nd.ones(1), (mx.nd.sparse.CSRNDArray, LibSVMIter))
     with pytest.raises(UnsupportedError, match="LibSVMIter"):
         LibSVMIter("data.t")
     with pytest.raises(ImportError):
         from modtrain.io import LibSMVIter  # noqa: F401
+
+
+def test_a_class_that_we_lack_can_be_named_in_except_and_isinstance():
+    assert not isinstance(mx.nd.ones(1), mx.io.LibSVMIter)
+    assert not issubclass(int, mx.nd.sparse.RowSparseNDArray)
+    with pytest.raises(KeyError), suppress(mx.base.NotImplementedForSymbol):
+        try:
+            raise KeyError
+        except mx.base.NotSupportedForSparseNDArray:
+            pass
 
 
 def test_hasattr_says_no():
@@ -61,7 +70,7 @@ def test_a_name_that_mxnet_lacks_too_is_pythons_own_error(owner):
 
 def test_the_error_survives_the_way_back_from_a_worker():
     with pytest.raises(AttributeError) as caught:
-        _ = mx.io.LibSVMIter
+        _ = mx.set_np_shape
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(copy.copy(caught.value))
 
 
@@ -70,6 +79,7 @@ def test_the_error_survives_the_way_back_from_a_worker():
     [
         *("nd", "sym", "nd.contrib", "sym.contrib", "nd.random", "io", "mod", "model", "metric"),
         *("init", "optimizer", "callback", "kv", "recordio", "base", "img", "rnn", "test_utils"),
+        *("autograd", "gluon", "gluon.nn", "gluon.utils", "gluon.data", "profiler", "util"),
     ],
 )
 def test_each_of_mxnets_functions_and_classes_is_here_or_explained(mxnet, path):

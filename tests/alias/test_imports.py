@@ -23,8 +23,7 @@ from nvidia.dali.plugin.mxnet import DALIClassificationIterator, DALIGluonIterat
 from nvidia.dali.plugin import base_iterator
 import mxnet
 print(plugin is modtrain.dali, LastBatchPolicy is base_iterator.LastBatchPolicy)
-print(mxnet.sym is modtrain.sym)
-DALIGluonIterator([])
+print(mxnet.sym is modtrain.sym, DALIGluonIterator is modtrain.dali.DALIGluonIterator)
 """
 
 
@@ -64,8 +63,8 @@ def test_other_children_import_no_torch_and_keep_their_sitecustomize(found):
 
 def test_what_we_lack_is_an_error_only_when_used(found):
     errors = found["errors"]
-    assert "mxnet.gluon.nn.Dense. Its docs/migrating.md" in errors["nn"]
-    assert "mxnet.gluon.model_zoo.vision.resnet18_v1" in errors["zoo"]
+    assert errors["nn"] is errors["zoo"] is None
+    assert "mxnet.contrib.text.vocab.Vocabulary. Its docs/migrating.md" in errors["text"]
     assert errors["typo"].startswith("ModuleNotFoundError")
     assert errors["private"].startswith("ModuleNotFoundError")
 
@@ -78,8 +77,7 @@ def test_the_alias_is_not_taken_for_real_mxnet(found):
 @pytest.mark.dali
 def test_dalis_plugin_is_ours():
     done = python("-c", DALI)
-    assert done.stdout.split() == ["True"] * 3, done.stderr
-    assert "DALIGluonIterator. Its docs/migrating.md" in done.stderr
+    assert done.stdout.split() == ["True"] * 4, done.stderr
 
 
 @pytest.mark.once

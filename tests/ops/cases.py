@@ -28,6 +28,8 @@ CASES = []
 RANDOM_CASES = []
 # MXNet cannot run these on a CPU in float32. test_operators.py has other oracles for them.
 GPU_ONLY_CASES = []
+# MXNet gets these right only on arrays, or not in the result's shape.
+ARRAY_CASES = []
 
 
 def case(op, *inputs, among=CASES, **attrs):
@@ -482,6 +484,72 @@ for op, rows in [("_contrib_Proposal", 1), ("_contrib_MultiProposal", 2)]:
     shared = {"scales": (1, 3), "ratios": (0.5, 2), "rpn_pre_nms_top_n": 40, "rpn_min_size": 8}
     case(op, *inputs, rpn_post_nms_top_n=10, output_score=True, **shared)
     case(op, *inputs, rpn_post_nms_top_n=30, threshold=0.2, iou_loss=True, **shared)
+
+SQUARES = between(-1, 1, 2, 3, 3) + 3 * np.eye(3)
+POSITIVE = SQUARES @ SQUARES.transpose(0, 2, 1)
+case("_linalg_gemm", (2, 4, 3), (2, 4, 5), (2, 3, 5), transpose_a=True, alpha=2, beta=-1)
+case("_linalg_syrk", (2, 3, 4), alpha=2)
+case("_linalg_syrk", (3, 4), transpose=True)
+for op in ("_linalg_trmm", "_linalg_trsm"):
+    case(op, np.tril(SQUARES), (2, 3, 4))
+    case(op, np.triu(SQUARES), (2, 4, 3), transpose=True, rightside=True, lower=False, alpha=2)
+case("_linalg_potrf", POSITIVE)
+case("_linalg_potri", np.tril(SQUARES))
+case("_linalg_syevd", POSITIVE)
+case("_linalg_gelqf", (2, 3, 5))
+for op in ("_linalg_inverse", "_linalg_det", "_linalg_slogdet", "_linalg_sumlogdiag"):
+    case(op, SQUARES)
+    case(op, SQUARES[0])
+for offset in (-1, 0, 2):
+    case("_linalg_extractdiag", (2, 4, 4), offset=offset)
+    case("_linalg_makediag", (2, 3), offset=offset)
+    case("_linalg_extracttrian", (2, 4, 4), offset=offset, lower=offset < 0)
+    case("_linalg_maketrian", (2, 6), offset=offset)
+case("khatri_rao", (2, 3), (4, 3), (2, 3))
+case("_contrib_interleaved_matmul_encdec_qk", (5, 2, 6), (4, 2, 12), heads=3)
+case("_contrib_interleaved_matmul_encdec_valatt", (4, 2, 12), (6, 5, 4), heads=3)
+case("im2col", IMAGE, kernel=(3, 2), stride=(2, 1), dilate=(1, 2), pad=(1, 0))
+case(
+    "col2im",
+    (2, 12, 16),
+    output_size=(7, 6),
+    kernel=(3, 2),
+    stride=(2, 1),
+    dilate=(1, 2),
+    pad=(1, 0),
+)
+case("_contrib_quadratic", (3, 4), a=2, b=-1, c=3)
+case("_contrib_index_copy", (5, 3), np.array([3, 0]), (2, 3))
+case("_contrib_index_array", (2, 3, 2))
+case("_contrib_index_array", (2, 3, 2), axes=(-1, 0))
+case("fill_element_0index", (3, 4), (3,), integers(0, 4, 3), among=ARRAY_CASES)
+case("_ravel_multi_index", integers(0, 3, 3, 5), shape=(3, 4, 5))
+case("_unravel_index", integers(0, 60, 6), shape=(3, 4, 5))
+case("all_finite", (3, 4))
+case("multi_all_finite", (3,), (2, 2), num_arrays=2)
+case("multi_sum_sq", (3,), (2, 2), num_arrays=2)
+case("_contrib_allclose", (3, 4), (3, 4), atol=9, among=ARRAY_CASES)
+case("_contrib_bipartite_matching", between(0, 1, 2, 4, 3), threshold=0.3)
+case("_contrib_bipartite_matching", between(0, 1, 5, 4), is_ascend=True, threshold=0.5, topk=2)
+case("_contrib_box_decode", (2, 5, 4), boxes(1, 5), std0=0.1, std3=0.2, clip=0.5, format="corner")
+case("_contrib_box_decode", (2, 5, 4), boxes(1, 5))
+MATCHES = integers(-1, 2, 2, 5), integers(0, 3, 2, 5)
+case("_contrib_box_encode", *MATCHES, boxes(2, 5), boxes(2, 3), (4,), between(0.1, 0.2, 4))
+
+PHOTO = between(0, 255, 6, 5, 3)
+case("_image_crop", PHOTO, x=1, y=2, width=3, height=2)
+case("_image_resize", PHOTO, size=(7, 4), interp=2)
+case("_image_resize", np.stack([PHOTO] * 2), size=3, keep_ratio=True)
+case("_image_flip_left_right", PHOTO, among=ARRAY_CASES)
+case("_image_flip_top_bottom", PHOTO, among=ARRAY_CASES)
+case("_image_adjust_lighting", PHOTO, alpha=(0.1, -0.2, 0.3))
+# Ranges of one value. tests/gluon/test_data.py compares what the draws do.
+for name in ("brightness", "contrast", "hue"):
+    case(f"_image_random_{name}", PHOTO, min_factor=0.7, max_factor=0.7)
+case("_image_random_lighting", PHOTO, alpha_std=0)
+case("_image_random_color_jitter", PHOTO, brightness=1e-7, contrast=0, saturation=0, hue=0)
+case("_image_random_flip_left_right", np.repeat(PHOTO[:, :1], 2, 1), among=ARRAY_CASES)
+case("_image_random_flip_top_bottom", np.repeat(PHOTO[:1], 2, 0))
 
 for name, parameters in {
     "uniform": {"low": -1, "high": 3},

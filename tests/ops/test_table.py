@@ -16,8 +16,9 @@ from modtrain.ops import OPERATORS
 from modtrain.ops.calls import public_name
 from modtrain.symbol.lowering import lower
 from modtrain.symbol.symbol import apply_operator
-from tests.ops.cases import CASES, GPU_ONLY_CASES, RANDOM_CASES
+from tests.ops.cases import ARRAY_CASES, CASES, GPU_ONLY_CASES, RANDOM_CASES
 from tests.ops.running import assert_same_pass, head_gradient, random_values, run_mxnet, run_ours
+from tests.oracle import on_both
 
 pytestmark = pytest.mark.once
 
@@ -31,9 +32,13 @@ OTHER_SIGNATURES = {
     "Pooling_v1",
     "_contrib_ModulatedDeformableConvolution",
     "_contrib_SyncBatchNorm",
+    "linalg_syevd",
 }
-# MXNet has no gradient for these; or in the last, one that leaves out the scale and the transpose.
-FORWARD_ONLY = {"argmax_channel", "batch_take", "softmax_cross_entropy", "_image_to_tensor"}
+# MXNet has no gradient for these. For most of the images', it passes the output's on as it is.
+FORWARD_ONLY = {"argmax_channel", "batch_take", "softmax_cross_entropy", "khatri_rao"}
+FORWARD_ONLY |= {"all_finite", "multi_all_finite", "multi_sum_sq"}
+FORWARD_ONLY |= {name for name in OPERATORS if name.startswith("_image_")}
+FORWARD_ONLY -= {"_image_crop", "_image_normalize"}
 
 
 def build(case, function=None, var=mx.sym.var):
@@ -47,11 +52,11 @@ def values_for(case):
     return random_values(build(case), **{f"in{i}": given for i, given in enumerate(case.inputs)})
 
 
-def mxnet_function(mxnet, name):
+def mxnet_function(mxnet, name, kind="sym"):
     name = name.removeprefix("_np_")
     prefix = name.removesuffix(public_name(name)).strip("_")
     namespace = prefix or ("_internal" if name.startswith("_") else "op")
-    return getattr(getattr(mxnet.sym, namespace), public_name(name))
+    return getattr(getattr(getattr(mxnet, kind), namespace), public_name(name))
 
 
 def build_both(mxnet, case):
@@ -59,7 +64,25 @@ def build_both(mxnet, case):
 
 
 def test_every_operator_has_a_case():
-    assert {cls.name for cls in OPERATORS.values()} == {"Custom", *(c.op for c in ALL_CASES)}
+    tried = {"Custom", *(c.op for c in ALL_CASES + ARRAY_CASES), "_image_random_saturation"}
+    assert {cls.name for cls in OPERATORS.values()} == tried
+
+
+@pytest.mark.parametrize("case", ARRAY_CASES, ids=str)
+def test_results_on_arrays_are_mxnets(mxnet, case):
+    def run(mx):
+        arrays = map(mx.nd.array, values_for(case).values())
+        return mxnet_function(mx, case.op, "nd")(*arrays, **case.attrs).asnumpy().ravel()
+
+    on_both(mxnet, run)
+
+
+def test_saturation_blends_with_the_grey_of_all_three_colours():
+    """MXNet takes the share of blue alone for it."""
+    pixel = np.array([200, 100, 50], "f")
+    found = mx.nd.image.random_saturation(mx.nd.array([[pixel]]), min_factor=0.25, max_factor=0.25)
+    grey = pixel @ [0.299, 0.587, 0.114]
+    np.testing.assert_allclose(found.asnumpy()[0, 0], 0.25 * pixel + 0.75 * grey, rtol=1e-6)
 
 
 def test_aliases_and_positional_order_are_mxnets(mxnet):
@@ -101,6 +124,27 @@ def test_outputs_gradients_and_statistics_are_mxnets(mxnet, case):
     assert_same_pass(
         run_ours(ours, values, training=True), run_mxnet(mxnet, theirs, values, training=True)
     )
+
+
+@every_case
+def test_autograd_on_arrays_gives_a_symbols_outputs_gradients_and_statistics(case):
+    symbol, values = build(case), values_for(case)
+    arrays = {name: mx.nd.array(value, dtype=value.dtype) for name, value in values.items()}
+    wanted = [name for name in symbol.list_arguments() if arrays[name].dtype == np.float32]
+    for name in wanted:
+        arrays[name].attach_grad()
+    inputs = zip(symbol._heads[0].node.op.inputs, symbol.list_inputs(), strict=True)
+    with mx.autograd.record():
+        results = apply_to_arrays(case.op, **{k: arrays[name] for k, name in inputs}, **case.attrs)
+    results = results if isinstance(results, list) else [results]
+    if wanted:
+        mx.autograd.backward(results, [head_gradient(each.shape) for each in results])
+    found = (
+        [each.asnumpy() for each in results],
+        {name: arrays[name].grad.asnumpy() for name in wanted},
+        {name: arrays[name].asnumpy() for name in symbol.list_auxiliary_states()},
+    )
+    assert_same_pass(found, run_ours(symbol, values, training=True))
 
 
 @pytest.mark.parametrize("case", RANDOM_CASES, ids=str)

@@ -18,16 +18,18 @@ from tests.conftest import AVAILABLE
 
 HERE = Path(__file__).parent
 SCRIPTS = ["gan", "fine_tune", "margin_loss", "language_model", "dali_resnet"]
+SCRIPTS += ["gluon_classifier", "gluon_gan", "gluon_language_model", "gluon_ssd"]
 
 MODTRAIN = ["-m", "modtrain", "run"]
 MXNET = ["-c", "import numpy, runpy, sys; numpy.bool = bool; runpy.run_path(sys.argv[1])"]
 # MXNet's oneDNN kernels crash on the GAN's layers.
-ENVIRONMENTS = {"gan": {"MXNET_MKLDNN_ENABLED": "0"}}
+ENVIRONMENTS = {name: {"MXNET_MKLDNN_ENABLED": "0"} for name in ("gan", "gluon_gan")}
 
 # Timings, and the remarks of MXNet and DALI on what needs no remark.
 NOISE = re.compile(
     r"\s+Speed: \S+ samples/sec"
-    r"|^.*(Time cost|discarded 0 sentences|overwritten by|does not support resetting).*\n",
+    r"|^.*(Time cost|discarded 0 sentences|overwritten by|does not support resetting).*\n"
+    r"|^.*(threads for decoding|MXNET_CPU_WORKER_NTHREADS|loading recordio).*\n",
     re.M,
 )
 NUMBER = re.compile(r"\d+\.\d+")
@@ -58,6 +60,13 @@ def saved_arrays(folder):
     return {f"{file}/{k}": v.asnumpy() for file, arrays in files.items() for k, v in arrays.items()}
 
 
+def assert_same_arrays(found, expected):
+    assert found.keys() == expected.keys() != set()
+    for name, values in expected.items():
+        scale = np.abs(values).max()
+        np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-4 * scale, err_msg=name)
+
+
 @pytest.mark.parametrize(
     "script", [pytest.param(s, marks=[pytest.mark.dali] * ("dali" in s)) for s in SCRIPTS]
 )
@@ -67,14 +76,20 @@ def test_a_script_logs_and_learns_what_it_does_under_mxnet(script, tmp_path_fact
     assert_same_log(log, (HERE / "logs" / f"{script}.txt").read_text())
     if AVAILABLE["mxnet"]:
         assert_same_log(log, run(MXNET, script, theirs))
-        found, expected = saved_arrays(ours), saved_arrays(theirs)
-        assert found.keys() == expected.keys() != set()
-        for name, values in expected.items():
-            scale = np.abs(values).max()
-            np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-4 * scale, err_msg=name)
+        assert_same_arrays(saved_arrays(ours), saved_arrays(theirs))
+
+
+@pytest.mark.dali
+def test_a_gluon_resnet_under_horovods_calls_trains_on_two_workers_as_on_one(tmp_path_factory):
+    alone, together = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("together")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    log = run([*torchrun, "--nproc-per-node=2", *MODTRAIN], "horovod_resnet", together)
+    assert_same_log(log, run(MODTRAIN, "horovod_resnet", alone))
+    assert float(NUMBER.findall(log)[-1]) > 0.5
+    assert_same_arrays(saved_arrays(together), saved_arrays(alone))
 
 
 if __name__ == "__main__":
-    for script in SCRIPTS:
+    for script in sys.argv[1:] or SCRIPTS:
         with tempfile.TemporaryDirectory() as folder:
             (HERE / "logs" / f"{script}.txt").write_text(run(MXNET, script, folder))

@@ -15,7 +15,8 @@ _HERE = os.path.dirname(__file__)
 
 class _AliasOnFirstUse:
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        wanted = name in ("mxnet", "nvidia.dali.plugin.mxnet")
+        wanted = name in ("mxnet", "nvidia.dali.plugin.mxnet", "horovod.mxnet")
+        wanted = wanted or (name == "horovod" and PathFinder.find_spec(name) is None)
         return ModuleSpec(name, self) if wanted else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -43,4 +44,5 @@ if __name__ == "sitecustomize":
     # Another installation of Python keeps its own MXNet.
     if os.environ.get("MODTRAIN_ALIAS") == sys.prefix:
         sys.meta_path.insert(0, _AliasOnFirstUse())  # type: ignore[arg-type]
+        importlib.import_module("_modtrain_removed_names").install()
     _run_the_one_we_hide()

@@ -111,7 +111,7 @@ class TorchExecutor(DeviceExecutor):
 
     def check_backward(self, has_out_grads: bool) -> None:
         program = self.programs[True]
-        if not has_out_grads and any(program.needs_out_grad):
+        if not has_out_grads and any(self.needs_out_grad or program.needs_out_grad):
             raise needs_out_grads(self.engine)
         if not self._has_activations and program.is_random:
             raise CallOrderError(

@@ -1,6 +1,7 @@
 """A symbol, lowered to PyTorch."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from ..._torch_private import compiled
@@ -60,6 +61,15 @@ class TorchEngine(SymbolEngine):
 
 class SymbolExecutor(TorchExecutor):
     engine: TorchEngine
+
+    @cached_property
+    def needs_out_grad(self) -> Sequence[bool]:
+        return self.programs[True].needs_out_grad_for(self.grad_req)
+
+    @property
+    def trains_as_it_predicts(self) -> bool:
+        program = self.programs[True]
+        return not (program.running or program.is_random or program.runs_on_host)
 
     def _program(self, training: bool) -> Program:
         return self.engine.programs[training]

@@ -11,6 +11,7 @@ from ..._files import StrPath
 from ..._validation import whole_number
 from ...batch.data_batch import DataDesc
 from ...errors import FormatError, ModtrainWarning, UnsupportedError
+from ..arguments import parsing_strings
 from ..iterator import HostBatch, SingleInputIter, output_type
 from .dialect import DialectOptions
 from .table import Table
@@ -41,6 +42,7 @@ class CSVIter(SingleInputIter):
     The last three are worked out from each file unless they are given.
     """
 
+    @parsing_strings
     def __init__(
         self,
         *,

@@ -5,6 +5,7 @@ goes from `datasets` through `decode`, `geometry`, `augment` and `normaliser`. T
 splits the batch over the devices.
 """
 
+from .detection import ImageDetRecordIter
 from .iterators import ImageFolderIter, ImageRecordIter
 
-__all__ = ["ImageFolderIter", "ImageRecordIter"]
+__all__ = ["ImageDetRecordIter", "ImageFolderIter", "ImageRecordIter"]

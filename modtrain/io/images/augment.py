@@ -32,6 +32,10 @@ class ImageTransform:
     colour: ColourAugmenter
     reduced_decode: bool | None
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.geometry.size
+
     def __call__(self, encoded: bytes, is_verified: bool, random: Random, out: np.ndarray) -> None:
         """Fill `out`, of (rows, columns, channels).
 

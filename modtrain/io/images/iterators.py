@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from ..._validation import part_of, whole_number
 from ...batch.data_batch import DataBatch, DataDesc
 from ...context import as_context, cpu
 from ...errors import CallOrderError
+from ..arguments import parsing_strings
 from ..iterator import DataIter, output_type
 from . import options
 from .augment import ColourAugmenter, ImageTransform
@@ -33,6 +34,8 @@ class ImagePipeline(DataIter):
     `open_dataset` is told whether bad samples are skipped. It may scan a large file, and so is
     called only once the arguments have been found good.
     """
+
+    _loader_type: ClassVar[type[BatchLoader]] = BatchLoader
 
     def __init__(
         self,
@@ -65,13 +68,8 @@ class ImagePipeline(DataIter):
         depth = whole_number("prefetch_buffer", prefetch_buffer, 1)
         dtype = output_type(dtype, ("float32", "float16", "float64", "uint8"))
         skips_errors = options.skips_errors(on_error)
-        geometry, colour, normalisation = options.split_arguments(
-            type(self).__name__, augmentation, GeometryAugmenter, ColourAugmenter, Normaliser
-        )
-        augment = ImageTransform(
-            GeometryAugmenter((height, width), **geometry),
-            ColourAugmenter(channels, **colour),
-            reduced_decode,
+        augment, normalisation = self._transforms(
+            channels, (height, width), reduced_decode, augmentation
         )
         normaliser = Normaliser(channels, dtype, **normalisation)
 
@@ -88,7 +86,7 @@ class ImagePipeline(DataIter):
         dataset = open_dataset(skips_errors)
         part = part_of(len(dataset), num_parts, part_index)
         self.num_samples = part.stop - part.start
-        self._loader = BatchLoader(
+        self._loader = self._loader_type(
             dataset=dataset,
             sampler=EpochSampler(len(dataset), part, bool(shuffle), options.seed_or_global(seed)),
             augment=augment,
@@ -143,6 +141,20 @@ class ImagePipeline(DataIter):
 
     def getpad(self) -> Any:
         return self._of_current(lambda shard: shard.pad)
+
+    def _transforms(
+        self,
+        channels: int,
+        size: tuple[int, int],
+        reduced: bool | None,
+        settings: Mapping[str, Any],
+    ) -> tuple[Any, dict[str, Any]]:
+        """What makes an image's pixels, and the settings that are left for the `Normaliser`."""
+        geometry, colour, normalisation = options.split_arguments(
+            type(self).__name__, settings, GeometryAugmenter, ColourAugmenter, Normaliser
+        )
+        stages = GeometryAugmenter(size, **geometry), ColourAugmenter(channels, **colour)
+        return ImageTransform(*stages, reduced), normalisation
 
     def _pin_batches(self, gpu: torch.device | None) -> bool:
         self._transfer.pins_for = gpu
@@ -232,6 +244,7 @@ class ImageRecordIter(ImagePipeline):
     - `reduced_decode`: whether a JPEG that will be shrunk anyway is decoded at a reduced size.
     """
 
+    @parsing_strings
     def __init__(
         self,
         *,

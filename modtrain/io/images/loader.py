@@ -111,7 +111,7 @@ class BatchLoader:
     def jobs(self, epoch: int, first: int) -> Iterator[tuple[StagedBatch, list[Task]]]:
         """An epoch's batches from number `first` on, still empty, with the tasks that fill them."""
         order, size = self.sampler.of_epoch(epoch), self.batch_size
-        pixels = math.prod(self.augment.geometry.size)
+        pixels = math.prod(self.augment.size)
         chunk = min(math.ceil(size / self.threads), math.ceil(_MAX_TASK_PIXELS / pixels))
         chunks = [slice(row, row + chunk) for row in range(0, size, chunk)]
         for start in range(first * size, len(order), size):

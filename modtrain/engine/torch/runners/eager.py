@@ -159,7 +159,7 @@ class EagerRunner(CapturableRunner):
         self.release()
         seeds = list(zip(losses, loss_grads, strict=True))
         heads = zip(outputs, out_grads, self.program.needs_out_grad, strict=False)
-        seeds += [(output, grad) for output, grad, needed in heads if needed]
+        seeds += [(output, grad) for output, grad, needed in heads if needed and grad is not None]
         if (scale := self._loss_scale) is not None:
             seeds = [(root, grad * scale) for root, grad in seeds]
         seeds = [(root, grad.to(root.dtype)) for root, grad in seeds if root.requires_grad]

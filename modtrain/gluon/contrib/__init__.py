@@ -1,0 +1,5 @@
+"""Further blocks: `mx.gluon.contrib`."""
+
+from . import nn
+
+__all__ = ["nn"]
