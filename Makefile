@@ -65,6 +65,7 @@ benchmark: environments
 	.venv/current/bin/python benchmarks/fit.py --predict
 	.venv/mxnet/bin/python benchmarks/fit.py --torch-compile
 	.venv/mxnet/bin/python benchmarks/fit.py --mxnet-engine
+	.venv/mxnet/bin/python benchmarks/fit.py --gluon
 	.venv/current/bin/python benchmarks/fit.py --torch --flax
 	.venv/current/bin/python benchmarks/fit.py --published --profile
 	.venv/mxnet/bin/python benchmarks/fit.py --profile

@@ -6,6 +6,7 @@
     python benchmarks/fit.py --predict --precision bfloat16
     python benchmarks/fit.py --mxnet-engine   # beside MXNet's own fit, on two CPU devices
     python benchmarks/fit.py --torch --flax   # their own models in fit, beside their own loops
+    python benchmarks/fit.py --gluon      # a hybridized ResNet-20 in Gluon's loop, beside MXNet
     python benchmarks/fit.py --callbacks  # what the bar, the guard and the loggers cost
     python benchmarks/fit.py --short      # whole short runs, with compile="auto" and without
     python benchmarks/fit.py --profile    # where a step's time goes
@@ -78,6 +79,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     flag("--published", "the workloads from torchvision, timm and transformers")
     flag("--predict", "race predict against a loop under inference_mode")
     flag("--mxnet-engine", "race engine='mxnet' against MXNet's fit")
+    flag("--gluon", "race a hybridized ResNet-20 against the same script on MXNet")
     flag("--callbacks", "race fit with and without them")
     flag("--torch-compile", "also race the PyTorch loop under torch.compile")
     flag("--cpu-time", "for a machine that is not quiet; it leaves out a compiler's processes")
@@ -98,6 +100,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--short and --profile are for the torch engine, and have no chart")
     if absent := set(args.workloads or ()) - set(ON_GPU if args.gpu else ON_CPU):
         parser.error(f"{min(absent)} is no workload of the {'GPU' if args.gpu else 'CPU'}'s")
+    if args.gluon and set(args.workloads or ()) - {"resnet20"}:
+        parser.error("--gluon has only resnet20")
     if args.save and (args.short or args.profile or args.load):
         parser.error("--save is for races, not for --short, --profile or --load")
     if args.chart and args.chart.suffix not in (".svg", ".png"):
@@ -141,6 +145,7 @@ def chosen_heats(args: argparse.Namespace, workload: Workload) -> list[Heat]:
         *(heats.of_flax_models() if args.flax else ()),
         *(heats.of_predictions() if args.predict else ()),
         *(heats.of_the_mxnet_engine() if args.mxnet_engine else ()),
+        *(heats.of_gluon() if args.gluon else ()),
         *(heats.of_callbacks() if args.callbacks else ()),
     ]
     usual = heats.on_gpu(workload) if args.gpu else heats.on_cpu(workload, args.torch_compile)
@@ -170,6 +175,8 @@ def jobs(args: argparse.Namespace) -> Iterator[Job]:
         usual = ["tv-resnet50", "vit-b"] if args.gpu else list(PUBLISHED)
     elif args.flax:
         usual = ["mlp", "lenet"]
+    elif args.gluon:
+        usual = ["resnet20"]
     elif args.callbacks:
         usual = ["lenet"]
     else:

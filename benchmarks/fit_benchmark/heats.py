@@ -69,6 +69,8 @@ CAPTURED = Contender("PyTorch loop, compiled, in one graph", "torch_loop.Capture
 PREDICT = Contender("predict, nn.Module", "modtrain_fit.NetworkPredict")
 INFERENCE = Contender("PyTorch loop, inference_mode", "torch_loop.InferenceLoop")
 FLAX = Contender("Flax loop", "flax_loop.FlaxLoop", needs=_JAX)
+GLUON = Contender("Gluon loop", "gluon_loop.GluonLoop", {"library": "modtrain"})
+MXNET_GLUON = Contender("MXNet's Gluon loop", GLUON.trainer, {"library": "mxnet"}, needs=("mxnet",))
 LIGHTNING = Contender("Lightning", "lightning_fit.LightningFit", needs=("lightning",))
 
 _LISTS = Heat(LISTS, [Peer(SLICED, 1.0)], "lists")
@@ -112,6 +114,13 @@ def of_the_mxnet_engine() -> list[Heat]:
         Heat(replace(MXNET_ENGINE, has_all_cores=peer.has_all_cores), [Peer(peer, 0.95)])
         for peer in peers
     ]
+
+
+def of_gluon() -> list[Heat]:
+    as_it_comes = replace(
+        MXNET_GLUON, name=f"{MXNET_GLUON.name}, its own threads", has_all_cores=False
+    )
+    return [Heat(GLUON, [Peer(MXNET_GLUON, 1.3), Peer(as_it_comes, 1.3)])]
 
 
 def of_callbacks() -> list[Heat]:
