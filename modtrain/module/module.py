@@ -133,7 +133,7 @@ class Module(BaseModule):
             settings = engine, compile, precision
             if isinstance(symbol, Block):
                 names = arguments.as_names(data_names), arguments.as_names(label_names)
-                network = _block_engine(symbol, objective, *names, *settings)
+                network = _block_engine(symbol, objective, *names, engine, compile, precision)
             else:
                 network = create_network_engine(symbol, objective, self._context, *settings)
             data_names = ["batch"] if network.trees.whole else data_names
