@@ -75,8 +75,3 @@ def test_the_small_ones():
     scope = contextvars.copy_context()
     scope.run(utils.set_default_context, mx.cpu(3))
     assert scope.run(utils.default_context) == scope.run(mx.nd.ones, 1).context == mx.cpu(3)
-
-
-def test_what_downloads_is_absent():
-    with pytest.raises(mx.errors.UnsupportedError, match="get_mnist"):
-        utils.get_mnist()

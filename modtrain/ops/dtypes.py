@@ -64,7 +64,7 @@ def full_precision(data: Tensor) -> Tensor:
 
 def in_type_of(data: Tensor, result: Tensor) -> Tensor:
     """MXNet's result for integers is an integer, where PyTorch's is a float."""
-    return result if data.is_floating_point() else result.to(data.dtype)
+    return result if data.dtype.is_floating_point else result.to(data.dtype)
 
 
 def constants(values: Sequence[float], like: Tensor) -> Tensor:

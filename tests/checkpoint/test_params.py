@@ -47,13 +47,13 @@ def test_a_lenet_that_someone_else_saved_predicts_as_in_mxnet(mxnet, engine, cor
 
 def test_a_checkpoint_with_an_operator_that_we_lack_opens_on_mxnet(mxnet, prefix):
     x = mxnet.sym.FullyConnected(mxnet.sym.Variable("data"), num_hidden=4, name="fc")
-    x = mxnet.sym.SoftmaxOutput(mxnet.sym.khatri_rao(x), name="softmax")
+    x = mxnet.sym.SoftmaxOutput(mxnet.sym.IdentityAttachKLSparseReg(x), name="softmax")
     ready(x, IMAGES.shape, 1, mxnet, bind={"for_training": False}, optimizer=None).save_checkpoint(
         prefix, 1
     )
     found = predictions(mx, prefix, 1, IMAGES, engine="mxnet")
     np.testing.assert_allclose(found, predictions(mxnet, prefix, 1, IMAGES), atol=1e-5)
-    with pytest.raises(UnsupportedError, match="khatri_rao"):
+    with pytest.raises(UnsupportedError, match="IdentityAttachKL"):
         mx.mod.Module.load(prefix, 1)
 
 

@@ -40,7 +40,7 @@ def test_fit_leaves_the_block_as_mxnets_trainer_does(mxnet, loss):
 def mlp():
     net = gluon.nn.HybridSequential(prefix="mlp_")
     with net.name_scope():
-        net.add(gluon.nn.Dense(8, "relu"), gluon.nn.Dense(4))
+        net.add(gluon.nn.Dense(8, "tanh"), gluon.nn.Dense(4))
     return net
 
 

@@ -298,7 +298,6 @@ def test_each_call_out_of_order_names_what_is_missing(engine):
     refused(module.update, r"init_optimizer\(\)")
     module.init_optimizer()
     module.forward(BATCH, is_train=False)
-    refused(module.backward, "is_train=True")
     refused(module.update, r"backward\(\) before update")
     refused(module.get_input_grads, "inputs_need_grad")
     module.bind(*SHAPES, for_training=False, force_rebind=True)

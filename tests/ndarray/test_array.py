@@ -236,7 +236,7 @@ def test_random_arrays_follow_their_distribution_and_the_seed(array):
         (bool, ShapeError, "one value"),
         (lambda a: mx.nd.FullyConnected(a, num_hidden=1), TypeError, "needs the input 'weight'"),
         (lambda a: mx.nd.array(["x"]), TypeError, "array of numbers"),
-        (lambda a: a.attach_grad(), UnsupportedError, "no autograd"),
+        (lambda a: a.attach_grad(stype="csr"), UnsupportedError, "dense"),
         (lambda a: a.take(a + 1, mode="raise"), IndexError, "index 2 for an axis of size 2"),
         (lambda a: mx.nd.random.normal(0, a), TypeError, "all be numbers, or all be arrays"),
         (lambda a: mx.nd.random.normal(shape=3, out=a), ShapeError, "cannot copy"),

@@ -540,14 +540,23 @@ PHOTO = between(0, 255, 6, 5, 3)
 case("_image_crop", PHOTO, x=1, y=2, width=3, height=2)
 case("_image_resize", PHOTO, size=(7, 4), interp=2)
 case("_image_resize", np.stack([PHOTO] * 2), size=3, keep_ratio=True)
-case("_image_flip_left_right", PHOTO, among=ARRAY_CASES)
+# MXNet leaves the middle of an odd number of columns unset.
+case("_image_flip_left_right", PHOTO[:, :4], among=ARRAY_CASES)
 case("_image_flip_top_bottom", PHOTO, among=ARRAY_CASES)
 case("_image_adjust_lighting", PHOTO, alpha=(0.1, -0.2, 0.3))
 # Ranges of one value. tests/gluon/test_data.py compares what the draws do.
 for name in ("brightness", "contrast", "hue"):
     case(f"_image_random_{name}", PHOTO, min_factor=0.7, max_factor=0.7)
 case("_image_random_lighting", PHOTO, alpha_std=0)
-case("_image_random_color_jitter", PHOTO, brightness=1e-7, contrast=0, saturation=0, hue=0)
+case(
+    "_image_random_color_jitter",
+    PHOTO,
+    brightness=1e-7,
+    contrast=0,
+    saturation=0,
+    hue=0,
+    among=ARRAY_CASES,
+)
 case("_image_random_flip_left_right", np.repeat(PHOTO[:, :1], 2, 1), among=ARRAY_CASES)
 case("_image_random_flip_top_bottom", np.repeat(PHOTO[:1], 2, 0))
 

@@ -72,7 +72,9 @@ def test_every_operator_has_a_case():
 def test_results_on_arrays_are_mxnets(mxnet, case):
     def run(mx):
         arrays = map(mx.nd.array, values_for(case).values())
-        return mxnet_function(mx, case.op, "nd")(*arrays, **case.attrs).asnumpy().ravel()
+        return (
+            mxnet_function(mx, case.op, "nd")(*arrays, **case.attrs).asnumpy().astype("f").ravel()
+        )
 
     on_both(mxnet, run)
 

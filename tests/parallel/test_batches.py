@@ -226,7 +226,7 @@ def test_a_batch_that_is_changed_in_place_is_read_afresh():
         module.forward(reused, is_train=True)
     reused.label = None
     with pytest.raises(LabelError, match="training needs the labels"):
-        module.forward(reused, is_train=True)
+        module.forward_backward(reused)
 
 
 def test_a_batch_that_names_its_arrays_may_give_them_in_any_order(engine):
@@ -317,8 +317,6 @@ BAD_BATCHES = {
         ShapeError,
         r"\['x', 'y'\].*\['data', 'softmax_label'\]",
     ),
-    "an unknown label key": ({"data": DATA, "y": LABEL}, ShapeError, r"\['data', 'y'\]"),
-    "no labels": (batch(DATA), LabelError, "needs the labels.*softmax_label"),
     "a label too large": (
         [GOOD, batch(DATA[:2], [0, CLASSES])],
         LabelError,
@@ -329,6 +327,14 @@ BAD_BATCHES = {
     "text": ("data.rec", TypeError, "expected a batch.*str"),
     "arrays of text": (mx.io.DataBatch([DATA.astype(str)], [LABEL]), TypeError, "numbers"),
 }
+
+
+def test_fit_names_a_batch_whose_labels_are_missing(engine):
+    module = ready(mlp(), (10, 6), 2, engine=engine)
+    with pytest.raises(ShapeError, match=r"\['data', 'y'\]"):
+        module.fit([{"data": DATA, "y": LABEL}], num_epoch=1)
+    with pytest.raises(LabelError, match="needs the labels.*softmax_label"):
+        module.forward_backward(batch(DATA))
 
 
 @pytest.mark.parametrize("case", BAD_BATCHES)

@@ -88,6 +88,7 @@ train_iter = image.ImageDetIter(
     rand_pad=0.3,
     rand_mirror=True,
     min_object_covered=0.9,
+    inter_method=1,
     mean=True,
     std=True,
 )

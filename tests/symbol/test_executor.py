@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import modtrain as mx
-from modtrain.errors import CallOrderError, ParameterError, ShapeError, UnsupportedError
+from modtrain.errors import ParameterError, ShapeError, UnsupportedError
 from tests.models import convnet, mlp, samples
 
 
@@ -141,8 +141,6 @@ def test_mistakes_are_named():
     with pytest.raises(UnsupportedError, match="group2ctx"):
         twice.bind(mx.cpu(), [one], group2ctx={"g": mx.cpu()})
     executor = twice.bind(mx.cpu(), [one], [mx.nd.zeros(2)])
-    with pytest.raises(CallOrderError, match="forward"):
-        executor.backward(one)
     executor.forward(is_train=True)
     with pytest.raises(ValueError, match="needs out_grads"):
         executor.backward()

@@ -62,8 +62,9 @@ def test_an_intermediate_is_freed_after_its_last_use():
 
     class Watcher(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            alive.append(sum(reference() is not None for reference in made))
-            made.append(weakref.ref(result := function(*args)))
+            if isinstance(result := function(*args), torch.Tensor):
+                alive.append(sum(reference() is not None for reference in made))
+                made.append(weakref.ref(result))
             return result
 
     function, start = lower(data.exp().sin().cos().tanh(), training=False).function, torch.ones(1)
