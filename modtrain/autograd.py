@@ -33,7 +33,17 @@ Arrays = NDArray | Sequence[NDArray]
 
 
 def record(train_mode: bool = True) -> AbstractContextManager[None]:
-    """Within `with`, operators are recorded for `backward`, and by default run as in training."""
+    """Within `with`, operators are recorded for `backward`, and by default run as in training.
+
+    Example:
+        >>> x = mx.nd.array([1, 2])
+        >>> x.attach_grad()
+        >>> with mx.autograd.record():
+        ...     y = x * x
+        >>> y.backward()
+        >>> x.grad.asnumpy().tolist()
+        [2.0, 4.0]
+    """
     return Scope(True, train_mode)
 
 

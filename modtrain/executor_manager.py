@@ -68,10 +68,12 @@ class DataParallelExecutorManager:
 
     @property
     def grad_arrays(self) -> list[list[Any]]:
+        """For each parameter, its gradient on each device."""
         return self._of_params(self.execgrp.grad_arrays or [])
 
     @property
     def aux_arrays(self) -> list[list[Any]]:
+        """For each auxiliary state, its array on each device."""
         return self.execgrp.aux_arrays
 
     def set_params(self, arg_params: Mapping[str, Any], aux_params: Mapping[str, Any]) -> None:
@@ -93,11 +95,13 @@ class DataParallelExecutorManager:
         self._batch = clone_batch(data_batch)
 
     def forward(self, is_train: bool = False) -> None:
+        """Run the batch that was loaded."""
         if self._batch is None:
             raise CallOrderError("call load_data_batch() before forward()")
         self._module.forward(self._batch, is_train)
 
     def backward(self) -> None:
+        """Compute the gradients of the last forward pass."""
         self._module.backward()
 
     def update_metric(self, metric: Any, labels: Any, pre_sliced: bool = False) -> None:
@@ -105,6 +109,7 @@ class DataParallelExecutorManager:
         self._module.update_metric(metric, labels, pre_sliced)
 
     def install_monitor(self, monitor: Any) -> None:
+        """Have a `Monitor` watch each device's passes."""
         self._module.install_monitor(monitor)
 
     def _of_params(self, arrays: Sequence[list[Any]]) -> list[list[Any]]:

@@ -26,6 +26,12 @@ def to_torch(
 
     A `HybridBlock` brings its own values. Its inputs are those of `export`, unless `data_names`
     names them. What it does not train does not require a gradient.
+
+    Example:
+        >>> net = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, no_bias=True, name="fc")
+        >>> model = mx.to_torch(net, {"fc_weight": mx.nd.array([[2, 3]])})
+        >>> model(torch.ones(1, 2)).item()
+        5.0
     """
     frozen: list[str] = []
     if isinstance(block := symbol, HybridBlock):

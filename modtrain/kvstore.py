@@ -70,6 +70,7 @@ class KVStore:
 
     @property
     def type(self) -> str:
+        """The name that it was made with."""
         return self._type
 
     @property
@@ -79,6 +80,7 @@ class KVStore:
 
     @property
     def num_workers(self) -> int:
+        """How many processes sum their gradients."""
         return self._workers.size
 
     def init(self, key: Any, value: Any) -> None:
@@ -154,15 +156,18 @@ class KVStore:
         self._optimizer_updater("load_optimizer_states").set_states(Path(fname).read_bytes())
 
     def is_capable(self, capability: str) -> bool:
+        """Whether it has the capability of this name."""
         if capability.lower() != "optimizer":
             raise ValueError(f"the only capability is 'optimizer', not {capability!r}")
         return True
 
     def set_gradient_compression(self, compression_params: Any) -> None:
+        """Refused, unless the type is "none": gradients are not compressed."""
         if compression_params and compression_params.get("type") != "none":
             raise lacking("modtrain does not support gradient compression")
 
     def row_sparse_pull(self, *args: Any, **kwargs: Any) -> None:
+        """Refused: all storage is dense."""
         raise lacking("row_sparse_pull needs sparse storage, which modtrain lacks")
 
     def _set_updater(self, updater: Callable[[Key, Any, Any], None]) -> None:

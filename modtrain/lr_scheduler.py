@@ -64,7 +64,13 @@ class LRScheduler:
 
 
 class FactorScheduler(LRScheduler):
-    """Multiplies the rate by `factor` after every `step` updates, down to `stop_factor_lr`."""
+    """Multiplies the rate by `factor` after every `step` updates, down to `stop_factor_lr`.
+
+    Example:
+        >>> schedule = mx.lr_scheduler.FactorScheduler(step=10, factor=0.5, base_lr=1.0)
+        >>> schedule(10), schedule(11)
+        (1.0, 0.5)
+    """
 
     def __init__(
         self,

@@ -171,9 +171,11 @@ class Event:
         self._open: list[Any] = []
 
     def start(self) -> None:
+        """Begin the range."""
         self._open.append(torch.profiler.record_function(self.name).__enter__())
 
     def stop(self) -> None:
+        """End the range."""
         self._open.pop().__exit__(None, None, None)
 
     def __str__(self) -> str:
@@ -195,6 +197,7 @@ class Marker(Task):
     """A named moment in the trace."""
 
     def mark(self, scope: str = "process") -> None:
+        """Note this moment in the trace."""
         self.start()
         self.stop()
 
@@ -208,13 +211,16 @@ class Counter:
             self.set_value(value)
 
     def set_value(self, value: int) -> None:
+        """Note a new value."""
         self._value = int(value)
         Marker(self._domain, f"{self.name} = {self._value}").mark()
 
     def increment(self, delta: int = 1) -> None:
+        """Add to the value."""
         self.set_value(self._value + delta)
 
     def decrement(self, delta: int = 1) -> None:
+        """Take from the value."""
         self.increment(-delta)
 
     def __iadd__(self, delta: int) -> "Counter":
@@ -236,13 +242,17 @@ class Domain:
         return self.name
 
     def new_task(self, name: str) -> Task:
+        """A `Task` in it."""
         return Task(self, name)
 
     def new_frame(self, name: str) -> Frame:
+        """A `Frame` in it."""
         return Frame(self, name)
 
     def new_counter(self, name: str, value: int | None = None) -> Counter:
+        """A `Counter` in it."""
         return Counter(self, name, value)
 
     def new_marker(self, name: str) -> Marker:
+        """A `Marker` in it."""
         return Marker(self, name)

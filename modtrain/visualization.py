@@ -1,4 +1,4 @@
-"""A symbol as a table or as a drawing: `mx.viz`."""
+"""A symbol as a table or as a drawing, and a confusion matrix as a picture: `mx.viz`."""
 
 import re
 from collections import Counter
@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ._confusion_picture import plot_confusion_matrix
 from ._optional import import_extra, is_mxnet
 from .errors import ShapeError, UnsupportedError
 from .symbol import Symbol
 from .symbol.layers import guess_roles, infer, kind_of, summarise
 from .symbol.outline import Outline, OutlineNode, Shape, Value
 
-__all__ = ["plot_network", "print_summary"]
+__all__ = ["plot_confusion_matrix", "plot_network", "print_summary"]
 
 _NODE_ATTRS = {"shape": "box", "style": "filled,rounded", "fontname": "Helvetica", "fontsize": "11"}
 _EDGE_ATTRS = {"fontname": "Helvetica", "fontsize": "9"}

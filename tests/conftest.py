@@ -32,6 +32,7 @@ AVAILABLE = {
     "model_zoo": all(
         map(_installed, ("torchvision", "timm", "transformers", "peft", "torchmetrics"))
     ),
+    "onnx": all(map(_installed, ("onnxscript", "onnxruntime"))),
     "fashion_mnist": FASHION_MNIST.is_dir(),
 }
 

@@ -1,5 +1,6 @@
 """Record files of generated images, for tests. A record's label is its id."""
 
+import io
 import itertools
 import os
 import struct
@@ -98,3 +99,9 @@ def write_folders(root, counts):
 def ids(batches):
     """The ids of an epoch's rows, without the filler."""
     return [int(n) for batch in batches for n in batch.index[: len(batch.index) - batch.pad]]
+
+
+def saved(image, kind, **options):
+    """The file that Pillow writes."""
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()

@@ -5,9 +5,9 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from folder import classes_in, images_in
 from resnet import ARCHITECTURES, ResNet
 
 import modtrain as mx
@@ -35,8 +35,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--precision", default="float32", help="or, for mixed precision, bfloat16 or float16")
     add("--seed", type=int, default=0, help="of the weights and the augmentation")
 
-    add("--disable_dali", "--disable-dali", action="store_true", help="use a DataLoader")
-    add("--workers", type=int, default=4, help="DALI's threads, or the DataLoader's processes")
+    add("--disable_dali", "--disable-dali", action="store_true", help="use the native loader")
+    add("--workers", type=int, default=4, help="the threads that decode")
     add("--crop-size", type=int, default=224, help="the side of the network's input")
     add("--resize", type=int, help="validation's shorter side; None is 8/7 of --crop-size")
     add("--min-area", type=float, default=0.08, help="the least of an image in a random crop")
@@ -48,6 +48,34 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if not 0 < args.min_area <= 1:
         parser.error("--min-area must be above 0, and at most 1")
     return args
+
+
+def batches(folder: Path, args: argparse.Namespace, *, training: bool, **settings: Any) -> Any:
+    """This process's share of the images, as bytes."""
+    loader = mx.io.ImageFolderIter if args.disable_dali else mx.dali.ImageIter
+    augmentation = {
+        "shuffle": True,
+        "random_resized_crop": True,
+        "min_random_area": args.min_area,
+        "min_aspect_ratio": 3 / 4,
+        "max_aspect_ratio": 4 / 3,
+        "rand_mirror": True,
+    }
+    try:
+        return loader(
+            folder,
+            (3, args.crop_size, args.crop_size),
+            args.batch_size,
+            context=args.device,
+            dtype="uint8",
+            num_parts=args.world_size,
+            part_index=args.rank,
+            seed=args.seed,
+            preprocess_threads=max(args.workers, 1),
+            **(augmentation if training else {"resize": args.resize}) | settings,
+        )
+    except mx.errors.MissingDependencyError as error:
+        raise SystemExit(f"{error} Or pass --disable_dali.") from None
 
 
 def load(module: mx.mod.Module, weights: str, *, drop_last_layer: bool) -> None:
@@ -77,22 +105,15 @@ def sgd_settings(args: argparse.Namespace, num_images: int) -> dict:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    if args.disable_dali:
-        from torch_loader import batches
-    else:
-        try:
-            from dali_loader import batches
-        except ImportError as error:
-            raise SystemExit(f"{error}. Install DALI, or pass --disable_dali.") from None
-
     # torchrun starts one process for each device, and sets these variables.
     store = mx.kv.create("dist_sync" if "WORLD_SIZE" in os.environ else "local")
     args.rank, args.world_size = store.rank, store.num_workers
     args.device = mx.gpu(int(os.environ.get("LOCAL_RANK", 0))) if mx.num_gpus() else mx.cpu()
     mx.random.seed(args.seed * args.world_size + args.rank)
 
-    classes = classes_in(args.data / "train")
-    val_data = batches(images_in(args.data / "val", classes), args, training=False)
+    train_data = batches(args.data / "train", args, training=True)
+    classes = train_data.classes
+    val_data = batches(args.data / "val", args, training=False, classes=classes)
     accuracy = mx.metric.Accuracy()
     metrics = ["loss", accuracy, mx.metric.TopKAccuracy(5)]
 
@@ -116,14 +137,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if args.pretrained:
         load(module, args.pretrained, drop_last_layer=True)
-    images = images_in(args.data / "train", classes)
+    # Parts differ in length, and all processes need the same schedule.
+    images = mx.io.ImageFolderIter(args.data / "train", (3, 1, 1), 1).num_samples
     module.fit(
-        batches(images, args, training=True),
+        train_data,
         val_data,
         metrics,
         kvstore=store,
         optimizer="sgd",
-        optimizer_params=sgd_settings(args, len(images)),
+        optimizer_params=sgd_settings(args, images),
         num_epoch=args.epochs,
         callbacks=[
             mx.callback.Checkpoint(args.checkpoints, keep=2, best="accuracy", resume=args.resume),

@@ -56,6 +56,9 @@ class DataBatch:
     otherwise they are taken in the order of the shapes that the module was bound to.
     """
 
+    paths: list[str] | None = None
+    """Each row's file, in a batch of images that were read from files of their own."""
+
     def __init__(
         self,
         data: Sequence[Any] | None,

@@ -7,7 +7,7 @@ Only this code looks at whether a batch is a list, a dict or a `DataBatch`. Othe
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -162,8 +162,17 @@ class Batch(NamedTuple):
         filled = [have and max(have, want) for have, want in zip(rows, wanted, strict=True)]
         return self if filled == rows else self._with_rows(filled)
 
+    def with_labels(self, change: Callable[[Any], Any]) -> Batch:
+        """The same kind of batch, with `change` of each array of labels."""
+        sources = [editable_copy(shard.source) for shard in self.shards]
+        for source, shard in zip(sources, self.shards, strict=True):
+            source.data, source.label = list(shard.data), list(map(change, shard.labels))
+        return self._made_of(sources)
+
     def _with_rows(self, rows: Sequence[int]) -> Batch:
-        sources = list(map(self._resized, self.shards, rows))
+        return self._made_of(list(map(self._resized, self.shards, rows)))
+
+    def _made_of(self, sources: list[Any]) -> Batch:
         if not self.pre_sliced:
             return read_batch(sources[0], self.inputs)
         return read_batch(
@@ -195,8 +204,9 @@ class Batch(NamedTuple):
         label_names = self.inputs.label_names(len(shard.labels))
         batch.label = list(map(resize, label_names, shard.labels)) if shard.labels else shard.labels
         batch.pad = max(0, rows - (before - shard.pad))
-        if getattr(batch, "index", None) is not None and rows < before == len(batch.index):
-            batch.index = batch.index[:rows]
+        for name in ("index", "paths"):
+            if isinstance(own := getattr(batch, name, None), Sized) and rows < before == len(own):
+                setattr(batch, name, getattr(batch, name)[:rows])
         for role, names in (("provide_data", self.inputs.data), ("provide_label", label_names)):
             if descs := as_descs(getattr(batch, role, None)):
                 by_name = {desc.name: desc for desc in descs}

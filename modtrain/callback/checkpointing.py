@@ -27,6 +27,15 @@ class Checkpoint(Callback):
         resume: go on from the newest whole checkpoint, if there is one. Otherwise the run starts
             fresh, and earlier checkpoints are moved into a sub-folder.
         mode: "min" or "max", where the name in `best` does not tell.
+
+    Example:
+        >>> batches = mx.io.NDArrayIter(np.zeros((8, 2)), np.zeros(8), batch_size=4)
+        >>> for epochs in (1, 3):  # The second run trains for two more.
+        ...     module = mx.mod.Module(torch.nn.Linear(2, 2), loss="cross_entropy")
+        ...     saving = mx.callback.Checkpoint("run")
+        ...     history = module.fit(batches, num_epoch=epochs, callbacks=[saving])
+        >>> [record["step"] for record in history]
+        [2, 4, 6]
     """
 
     def __init__(

@@ -106,6 +106,11 @@ def read_plain(path: StrPath) -> dict[str, torch.Tensor] | None:
         return None if "crc32" in (file.metadata() or {}) else _tensors(file)
 
 
+def read_metadata(path: StrPath) -> dict[str, str]:
+    with _opened(os.fspath(path)) as file:
+        return file.metadata() or {}
+
+
 def is_archive(path: StrPath) -> bool:
     """Whether the file starts as safetensors does: the header's length, then its JSON."""
     with open(path, "rb") as file:

@@ -1,6 +1,7 @@
 """MXNet's checkpoints: `PREFIX-symbol.json` beside `PREFIX-NNNN.params`."""
 
 import glob
+import json
 import logging
 import re
 import warnings
@@ -18,6 +19,9 @@ from ..symbol import Symbol
 from . import archive, shards
 
 Params = dict[str, NDArray]
+
+DESCRIPTION = "modtrain"
+"""The key of the metadata under which an exported file describes its model, as JSON."""
 
 
 class _NotGiven(int):
@@ -100,12 +104,25 @@ def read_params(path: StrPath, *, averaged: bool = False) -> tuple[Params, Param
     return kinds["arg"], kinds["aux"]
 
 
-def _params_of_run(path: StrPath, averaged: bool) -> tuple[Params, Params]:
+def read_classes(path: StrPath) -> list[str] | None:
+    """The class names in a run's checkpoint, or in a file of `modtrain export`'s."""
+    metadata = archive.read_metadata(path) if archive.is_archive(path) else {}
+    text = metadata.get("state") if "crc32" in metadata else metadata.get(DESCRIPTION)
+    return json.loads(text or "{}").get("model", {}).get("classes")
+
+
+def read_run(path: StrPath, averaged: bool) -> dict[str, Any]:
+    """A run's checkpoint. Of sharded tensors, only the weights are read, and any average."""
+
     def allocate(name: str, *like: Any) -> torch.Tensor:
         is_wanted = name.startswith("arg/") or (averaged and "/average/" in name)
         return (shards.on_host if is_wanted else shards.nowhere)(name, *like)
 
-    run = archive.read(path, archive.RUN, allocate)
+    return archive.read(path, archive.RUN, allocate)
+
+
+def _params_of_run(path: StrPath, averaged: bool) -> tuple[Params, Params]:
+    run = read_run(path, averaged)
     if averaged is NOT_GIVEN and _was_best_by_its_average(run):
         warnings.warn(
             f"'{path}' was its run's best by the average of the weights, but these are the raw "
@@ -113,13 +130,19 @@ def _params_of_run(path: StrPath, averaged: bool) -> tuple[Params, Params]:
             ModtrainWarning,
             stacklevel=4,
         )
-    for optimizer in run["optimizers"] if averaged else ():
-        if "average" not in optimizer:
-            raise ParameterError(f"'{path}' holds no average of the weights: its run had no ema")
-        run["arg"].update(optimizer["average"]["params"])
-        run["aux"].update(optimizer["average"].get("aux", {}))
+    if averaged and not take_average(run):
+        raise ParameterError(f"'{path}' holds no average of the weights: its run had no ema")
     args, aux = ({name: NDArray(t) for name, t in run[kind].items()} for kind in ("arg", "aux"))
     return args, aux
+
+
+def take_average(run: dict[str, Any]) -> bool:
+    """Put the average of the weights in their place. Tells whether the run had one."""
+    averages = [optimizer.get("average") for optimizer in run["optimizers"]]
+    for average in filter(None, averages):
+        run["arg"].update(average["params"])
+        run["aux"].update(average.get("aux", {}))
+    return all(averages)
 
 
 def _was_best_by_its_average(run: dict[str, Any]) -> bool:

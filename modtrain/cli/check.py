@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from .._files import atomic_write
 from ..errors import FormatError, LabelError
+from ..io.images import class_names
 from ..io.images.datasets import (
     SAMPLE_ERRORS,
     FileDataset,
@@ -27,7 +28,7 @@ from ..io.images.datasets import (
 )
 from ..io.images.decode import EncodedImage
 from ..recordio.index import index_line
-from . import class_names, parallel
+from . import parallel
 from .sheet import contact_sheet
 from .values import check_outputs, number_between
 

@@ -19,15 +19,16 @@ import numpy as np
 
 from .._files import atomic_write
 from ..errors import FormatError, ModtrainWarning
+from ..io.images import class_names
 from ..io.images.datasets import FileDataset, class_folders, listed_files, locate_errors
 from ..io.images.decode import EncodedImage
 from ..io.images.geometry import AREA, LINEAR, CropImage, ResizeImage
 from ..recordio import IRHeader, codec, pack
-from ..recordio.codec import MAX_PIXELS, Header
 from ..recordio.framing import frame
+from ..recordio.headers import MAX_PIXELS, Header
 from ..recordio.index import index_line
 from ..recordio.listing import listing_line
-from . import class_names, parallel
+from . import parallel
 from .values import check_outputs, number_between
 
 _ENCODINGS = {"JPEG": "jpg", "PNG": "png"}

@@ -1,4 +1,4 @@
-"""Print a saved model's layers, or read scripts; and list anything that modtrain lacks.
+"""Describe a saved model or a checkpoint, or read scripts; and list anything that modtrain lacks.
 
 Exits with 0 if nothing is lacking, with 1 if something is, and with 2 if it could not tell.
 """
@@ -17,7 +17,8 @@ from ..symbol import Symbol, load, load_json
 from ..symbol.layers import guess_roles, infer, layers_of, summarise
 from ..symbol.outline import Outline, OutlineNode, Shape, Value
 from ..symbol.summary import Role, Summary
-from . import inspect_scripts
+from . import inspect_run, inspect_scripts
+from .values import named_shape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "prefix",
         metavar="PREFIX",
-        help="as in PREFIX-symbol.json, one of the model's files, a script, or a folder of scripts",
+        help="as in PREFIX-symbol.json, a model's file, a run's folder, or scripts",
     )
     add("--epoch", type=int, help="the parameters to read (default: the latest)")
     add(
         "--shape",
-        type=_named_shape,
+        type=named_shape,
         action="append",
         default=[],
         metavar="[NAME=]SIZES",
@@ -39,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if inspect_run.is_at(arguments.prefix):
+        return inspect_run.report(arguments.prefix)
     if scripts := inspect_scripts.found_at(arguments.prefix):
         return inspect_scripts.report(scripts)
     path, prefix, epoch = _files(arguments.prefix)
@@ -134,13 +137,6 @@ def _is_supported(node: OutlineNode) -> bool:
         return node.op == "null" or bool(OPERATORS[node.op].parse(node.attrs))
     except (KeyError, ValueError):
         return False
-
-
-def _named_shape(text: str) -> tuple[str, Shape]:
-    name, _, sizes = text.rpartition("=")
-    if not re.fullmatch(r"[(\[]?[1-9]\d*([,x] ?[1-9]\d*)*,?[)\]]?", sizes):
-        raise argparse.ArgumentTypeError(f"expected the like of data=1,3,224,224, but got '{text}'")
-    return name or "data", tuple(map(int, re.findall(r"\d+", sizes)))
 
 
 def _spans(numbers: list[int]) -> str:

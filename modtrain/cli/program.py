@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import ModtrainError, ModtrainWarning
-from . import check, im2rec, inspect, plot, run
+from . import check, export, im2rec, inspect, plot, predict, run
 from .selftest import command as selftest
 
 _COMMANDS = {
@@ -21,6 +21,8 @@ _COMMANDS = {
     "check": check,
     "plot": plot,
     "inspect": inspect,
+    "export": export,
+    "predict": predict,
     "selftest": selftest,
 }
 

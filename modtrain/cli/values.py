@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 
@@ -15,6 +16,24 @@ def number_between(kind: type, low: float, high: float) -> Callable[[str], float
 
     parse.__name__ = kind.__name__  # argparse names the type in its own error.
     return parse
+
+
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not re.fullmatch(r"[(\[]?[1-9]\d*([,x] ?[1-9]\d*)*,?[)\]]?", sizes):
+        raise argparse.ArgumentTypeError(f"expected the like of data=1,3,224,224, but got '{text}'")
+    return name or "data", tuple(map(int, re.findall(r"\d+", sizes)))
+
+
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a run's folder, for its best or else its latest; a .safetensors; or MXNet's PREFIX",
+    )
+    parser.add_argument(
+        "--raw", action="store_true", help="take the weights themselves, and not their average"
+    )
 
 
 def check_outputs(outputs: Sequence[str], inputs: Iterable[str], *, may_replace: bool) -> None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from .classification import DALIClassificationIterator
 from .gluon import DALIGluonIterator
+from .images import ImageIter
 from .iterators import DALIGenericIterator
 from .transfer import feed_ndarray
 
@@ -16,6 +17,7 @@ __all__ = [
     "DALIClassificationIterator",
     "DALIGenericIterator",
     "DALIGluonIterator",
+    "ImageIter",
     "LastBatchPolicy",
     "feed_ndarray",
 ]

@@ -225,6 +225,10 @@ class Engine(ABC):
         """
         return None
 
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint needs besides the arrays, to give a model's own `state_dict`."""
+        return {}
+
     def as_stored(self, name: str, shard: torch.Tensor) -> torch.Tensor:
         """An array like the parameter `name`, with what a checkpoint needs to place it."""
         return shard

@@ -45,7 +45,7 @@ class Block:
     within `name_scope()` have its prefix before their names.
 
     Args:
-        prefix: by default its class's name and a number, as in "dense0_".
+        prefix: by default its class's name and a number, as in `dense0_`.
         params: another block's `params` or `collect_params()`, to share those of the same names.
     """
 
@@ -58,6 +58,7 @@ class Block:
         self._forward_hooks: dict[HookHandle, Hook] = {}
 
     def forward(self, *args: Any) -> Any:
+        """What a call computes. A subclass defines it."""
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +90,7 @@ class Block:
 
     @property
     def prefix(self) -> str:
+        """What its parameters' names start with."""
         return self._prefix
 
     @property

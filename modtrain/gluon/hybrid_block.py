@@ -49,6 +49,7 @@ class HybridBlock(Block):
         self._clear_cached_op()
 
     def hybrid_forward(self, F: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """What a call computes, with the operators of `F`. A subclass defines it."""
         raise NotImplementedError(f"{type(self).__name__} must define hybrid_forward()")
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]

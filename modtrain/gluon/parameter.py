@@ -92,6 +92,7 @@ class Parameter:
 
     @property
     def grad_req(self) -> str:
+        """ "write", "add" or "null": what a backward pass does to its gradient."""
         return self._grad_req
 
     @grad_req.setter
@@ -105,6 +106,7 @@ class Parameter:
 
     @property
     def dtype(self) -> Any:
+        """The type of its values."""
         return self._dtype
 
     @dtype.setter

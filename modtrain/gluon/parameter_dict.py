@@ -29,6 +29,7 @@ class ParameterDict(Mapping[str, Parameter]):
 
     @property
     def prefix(self) -> str:
+        """What `get` puts before a name."""
         return self._prefix
 
     def __getitem__(self, name: str) -> Parameter:

@@ -68,6 +68,7 @@ class Trainer:
 
     @property
     def optimizer(self) -> optimizers.Optimizer:
+        """The `Optimizer` that takes the steps."""
         return self._optimizer
 
     @property

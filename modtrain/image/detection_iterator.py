@@ -97,6 +97,7 @@ class ImageDetIter(ImageIter):
             ]
 
     def check_label_shape(self, label_shape: Sequence[int]) -> None:
+        """Refuse a shape that has no room for the labels."""
         objects, width = self.label_shape
         if len(label_shape) != 2 or label_shape[0] < objects or label_shape[1] != width:
             raise ShapeError(f"labels of shape {self.label_shape} do not fit into {label_shape}")

@@ -175,6 +175,7 @@ class ImageIter(DataIter):
             return file.read()
 
     def imdecode(self, s: bytes) -> NDArray:
+        """The pixels in a file's bytes."""
         try:
             return imdecode(s)
         except FormatError as error:
@@ -184,6 +185,7 @@ class ImageIter(DataIter):
         """A subclass raises a `RuntimeError` here to have a decoded image passed over."""
 
     def augmentation_transform(self, data: NDArray) -> NDArray:
+        """An image after all augmenters."""
         for augmenter in self.auglist:
             data = augmenter(data)
         return data
@@ -193,6 +195,7 @@ class ImageIter(DataIter):
         return ndarray.moveaxis(datum, 2, 0)
 
     def check_data_shape(self, data_shape: Sequence[int]) -> None:
+        """Refuse a shape that is not (channels, height, width)."""
         if len(data_shape) != 3 or data_shape[0] != 3:
             raise ShapeError(f"data_shape must be (3, height, width), but is {data_shape}")
 

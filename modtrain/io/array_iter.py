@@ -33,6 +33,11 @@ class NDArrayIter(DataIter):
     `last_batch_handle` says what becomes of rows that do not fill a batch. "pad" fills it up and
     counts the filler in `pad`, "discard" leaves them out, and "roll_over" opens the next epoch
     with them.
+
+    Example:
+        >>> batches = mx.io.NDArrayIter(np.zeros((10, 3)), np.arange(10), batch_size=4)
+        >>> [batch.pad for batch in batches]
+        [0, 0, 2]
     """
 
     _ordered_until = 0

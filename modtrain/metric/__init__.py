@@ -3,7 +3,7 @@
 from .base import EvalMetric, check_label_shapes
 from .classification import F1, MCC, Accuracy, TopKAccuracy
 from .composite import CompositeEvalMetric, alias, create, register
-from .confusion import PCC
+from .confusion import PCC, MacroF1
 from .custom import CustomMetric, np
 from .likelihood import Caffe, CrossEntropy, Loss, NegativeLogLikelihood, Perplexity, Torch
 from .regression import MAE, MSE, RMSE, PearsonCorrelation
@@ -24,6 +24,7 @@ __all__ = [
     "EvalMetric",
     "IoU",
     "Loss",
+    "MacroF1",
     "MeanIoU",
     "NegativeLogLikelihood",
     "PearsonCorrelation",

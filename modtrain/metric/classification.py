@@ -53,6 +53,13 @@ class Accuracy(_HitRate):
 
     A network's labels in the shape of its logits are probabilities, and stand for their likeliest
     class. If any row of them does not add up to 1, each is a label of its own, with its own logit.
+    A symbol's are probabilities if any of them is a fraction, as after mixup.
+
+    Example:
+        >>> metric = mx.metric.Accuracy()
+        >>> metric.update([mx.nd.array([0, 1])], [mx.nd.array([[0.9, 0.1], [0.6, 0.4]])])
+        >>> metric.get()
+        ('accuracy', 0.5)
     """
 
     def __init__(
@@ -79,20 +86,25 @@ class Accuracy(_HitRate):
             values = move(labels.values, pred).float()
             others = torch.count_nonzero((values.sum(self.axis) - 1).abs() > _SUM_TOLERANCE)
             by_label = torch.count_nonzero((pred > 0) == (values > 0.5))
-            by_row = self._measure(_hardened(labels, pred, self.axis), pred)
+            by_row = self._measure(labels.hardened(pred, self.axis), pred)
             return *by_row, by_label, pred.numel(), others
         if labels.values.numel() == pred.numel():
-            classes = labels.paired_with(pred).long()
-            return self._count(
-                (pred > 0 if labels.of_logits else pred).long() == classes, classes, labels
-            )
+            classes = (values := labels.paired_with(pred)).long()
+            guesses = (pred > 0 if labels.of_logits else pred).long()
+            by_index = self._count(guesses == classes, classes, labels)
+            if pred.ndim != 2 or not labels.are_soft(pred, self.axis):
+                return by_index
+            # No class index is a fraction, so one such label tells that all are probabilities.
+            is_hit = pred.argmax(self.axis) == values.argmax(self.axis)
+            fractions = torch.count_nonzero((values > 0) & (values < 1))
+            return *by_index, torch.count_nonzero(is_hit), is_hit.numel(), fractions
         axis = labels.class_axis(pred, self.axis)
         classes = self._classes(labels, pred, axis)
         return self._count(pred.argmax(axis) == classes, classes, labels)
 
     def _sum_and_count(self, stats: Stats) -> Sequence[float]:
-        is_multi_label = len(stats) > 2 and stats[4] > 0
-        return stats[2:4] if is_multi_label else stats[:2]
+        """Labels in the predictions' shape are counted two ways, and the last count chooses."""
+        return stats[2:4] if len(stats) > 2 and stats[4] > 0 else stats[:2]
 
 
 @registry.register
@@ -129,7 +141,7 @@ class TopKAccuracy(_HitRate):
 
     def _measure(self, labels: Labels, pred: Tensor) -> Stats:
         axis = labels.class_axis(pred, self.axis)
-        classes = self._classes(_hardened(labels, pred, axis), pred, axis)
+        classes = self._classes(labels.hardened(pred, axis), pred, axis)
         best = pred.topk(min(self.top_k, pred.shape[axis]), axis, sorted=False).indices
         return self._count((best == classes.unsqueeze(axis)).any(axis), classes, labels)
 
@@ -152,7 +164,7 @@ class _Confusion(StreamingMetric):
         if pred.ndim < 2 or (labels.values.numel() == pred.numel() and not is_soft):
             values, says_yes = labels.paired_with(pred), pred > (0 if labels.of_logits else 0.5)
         else:
-            values = _hardened(labels, pred, axis).per_score_vector(pred, axis)
+            values = labels.hardened(pred, axis).per_score_vector(pred, axis)
             says_yes = pred.argmax(axis) == 1
         values = mark_ignored(values, labels.ignored)
         self._range.watch(values, 2, labels)
@@ -215,9 +227,3 @@ def _hits_in_small_batch(values: Tensor, pred: Tensor) -> Stats | None:
     if truth is None or len(truth) != shape[0]:
         return None
     return sum(map(operator.eq, pred.argmax(1).tolist(), truth)), len(truth)
-
-
-def _hardened(labels: Labels, pred: Tensor, axis: int) -> Labels:
-    if not labels.are_soft(pred, axis):
-        return labels
-    return labels._replace(values=labels.values.float().argmax(axis), ignored=())

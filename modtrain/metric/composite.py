@@ -33,9 +33,11 @@ class CompositeEvalMetric(EvalMetric):
         self.metrics = [create(metric) for metric in metrics or ()]
 
     def add(self, metric: Any) -> None:
+        """Take one more: a metric, or anything that `create` takes."""
         self.metrics.append(create(metric))
 
     def get_metric(self, index: int) -> Any:
+        """The one at this position."""
         if not -len(self.metrics) <= index < len(self.metrics):
             raise ValueError(f"there is no metric {index}: {self.name!r} has {len(self.metrics)}")
         return self.metrics[index]

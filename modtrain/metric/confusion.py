@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..errors import LabelError
+from ..errors import LabelError, UnsupportedError
 from .base import Names, registry
 from .labels import Labels, mark_ignored, move
 from .streaming import Stats, StreamingMetric, _Tally
 
-__all__ = ["PCC"]
+__all__ = ["PCC", "MacroF1"]
 
 # Where only the data tells the number of classes, a stray value must not take all memory.
 _MOST_CLASSES_GUESSED = 2**20
@@ -117,6 +118,74 @@ class PCC(ConfusionMetric):
         spread = float(true.dot(total - true) * predicted.dot(total - predicted))
         agreement = float(hits.sum() * total - true.dot(predicted))
         return agreement / math.sqrt(spread) if spread else math.nan
+
+
+class MatrixMetric(ConfusionMetric):
+    """One that also gives its matrix."""
+
+    _default_name: str
+    _most_in_matrix = 2**14
+
+    def __init__(
+        self,
+        num_classes: int | None = None,
+        ignore_label: float | None = None,
+        axis: int = 1,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+    ) -> None:
+        if num_classes is not None and num_classes < 2:
+            raise ValueError(
+                f"num_classes counts any background too, so it is at least 2, but is {num_classes}"
+            )
+        config = {"num_classes": num_classes, "ignore_label": ignore_label, "axis": axis}
+        super().__init__(name or self._default_name, output_names, label_names, **config)
+        self.num_classes = num_classes
+        self.ignore_label = ignore_label
+        self.axis = axis
+
+    def confusion_matrix(self) -> np.ndarray:
+        """The labels since `reset`, by true class (rows) and predicted class (columns)."""
+        if not is_matrix(counts := self._counts(self._global)):
+            raise UnsupportedError(
+                f"the matrix is kept for up to {self._most_in_matrix:,} classes, but there are "
+                f"{counts.shape[1]:,}. Count the pairs in a metric of your own."
+            )
+        return counts.numpy().copy()
+
+    def _mean_of_classes(self, scores: Tensor) -> float:
+        """Less an ignored class, and those that are absent and so have NaN."""
+        is_class = torch.tensor([index != self.ignore_label for index in range(len(scores))])
+        return float(scores[is_class].nanmean())
+
+
+@registry.register
+@registry.alias("macro_f1")
+class MacroF1(MatrixMetric):
+    """The mean of each class's F1 score, over the classes that are in the labels or predicted.
+
+    Args:
+        num_classes: checked against the scores. Give it where predictions are class indices.
+        ignore_label: samples with this label are left out, and so is its class.
+        axis: the axis of classes.
+        name, output_names, label_names: as in `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.MacroF1()
+        >>> metric.update([mx.nd.array([0, 1, 2, 2])], [mx.nd.array([0, 1, 1, 2])])
+        >>> round(metric.get()[1], 3), metric.confusion_matrix().tolist()
+        (0.778, [[1, 0, 0], [0, 1, 0], [0, 1, 1]])
+    """
+
+    _default_name = "macro_f1"
+
+    def _measure(self, labels: Labels, pred: Tensor) -> Stats:
+        is_soft = pred.ndim == 2 and pred.is_floating_point() and labels.are_soft(pred, self.axis)
+        return super()._measure(labels.hardened(pred, self.axis) if is_soft else labels, pred)
+
+    def _score(self, margins: Margins) -> float:
+        return self._mean_of_classes(2 * margins.hits / (margins.true + margins.predicted))
 
 
 def is_matrix(counts: Tensor) -> bool:

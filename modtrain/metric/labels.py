@@ -88,6 +88,12 @@ class Labels(NamedTuple):
         has_classes = pred.ndim > 1 and -pred.ndim <= axis < pred.ndim and pred.shape[axis] > 1
         return has_classes and self.values.shape == pred.shape
 
+    def hardened(self, pred: Tensor, axis: int) -> "Labels":
+        """With the likeliest class for each row of soft labels."""
+        if not self.are_soft(pred, axis):
+            return self
+        return self._replace(values=self.values.float().argmax(axis), ignored=())
+
 
 def paired_outputs(outputs: Mapping[str, Any], labels: int) -> list[Any]:
     """Those of a network's that go with this many labels. Further ones are its features, say."""

@@ -3,54 +3,18 @@
 import math
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError
-from .base import Names, registry
-from .confusion import ConfusionMetric, Margins, is_matrix, margins_of
+from .base import registry
+from .confusion import Margins, MatrixMetric, margins_of
 from .streaming import _Tally
 
 __all__ = ["IoU", "MeanIoU", "PixelAccuracy"]
 
 
-class _Segmentation(ConfusionMetric):
-    _default_name: str
-    _most_in_matrix = 2**14
-
-    def __init__(
-        self,
-        num_classes: int | None = None,
-        ignore_label: float | None = None,
-        axis: int = 1,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-    ) -> None:
-        if num_classes is not None and num_classes < 2:
-            raise ValueError(
-                f"num_classes counts the background too, so it is at least 2, but is {num_classes}"
-            )
-        config = {"num_classes": num_classes, "ignore_label": ignore_label, "axis": axis}
-        super().__init__(name or self._default_name, output_names, label_names, **config)
-        self.num_classes = num_classes
-        self.ignore_label = ignore_label
-        self.axis = axis
-
-    def confusion_matrix(self) -> np.ndarray:
-        """The pixels since `reset`, by true class (rows) and predicted class (columns)."""
-        if not is_matrix(counts := self._counts(self._global)):
-            raise UnsupportedError(
-                f"the matrix is kept for up to {self._most_in_matrix:,} classes, but there are "
-                f"{counts.shape[1]:,}. Count the pairs in a metric of your own."
-            )
-        return counts.numpy().copy()
-
-
 @registry.register
 @registry.alias("pixel_accuracy", "pixel_acc")
-class PixelAccuracy(_Segmentation):
+class PixelAccuracy(MatrixMetric):
     """The share of pixels whose class is predicted. The arguments are `MeanIoU`'s."""
 
     _default_name = "pixel_accuracy"
@@ -61,7 +25,7 @@ class PixelAccuracy(_Segmentation):
 
 @registry.register
 @registry.alias("miou", "mean_iou")
-class MeanIoU(_Segmentation):
+class MeanIoU(MatrixMetric):
     """Intersection over union, as a mean over the classes that are in the labels or predicted.
 
     Args:
@@ -75,9 +39,7 @@ class MeanIoU(_Segmentation):
     _default_name = "miou"
 
     def _score(self, margins: Margins) -> float:
-        overlaps = _overlaps(margins)
-        is_class = torch.tensor([index != self.ignore_label for index in range(len(overlaps))])
-        return float(overlaps[is_class].nanmean())
+        return self._mean_of_classes(_overlaps(margins))
 
 
 @registry.register

@@ -45,7 +45,7 @@ def _total(tally_name: str, position: int) -> Any:
         totals[position] = value
         setattr(metric, tally_name, _Tally(written=totals))
 
-    return property(read, write)
+    return property(read, write, doc="One of the running totals, which a script may also set.")
 
 
 class StreamingMetric(EvalMetric):

@@ -19,7 +19,7 @@ from ..batch.rows import describe_source
 from ..callback import BatchEndParam, Run  # noqa: F401  (scripts import it from here)
 from ..callback.base import Record, sort_callbacks
 from ..checkpoint import read_params, write_params
-from ..checkpoint.params import NOT_GIVEN
+from ..checkpoint.params import NOT_GIVEN, read_classes
 from ..engine.losses import LossSpec
 from ..errors import CallOrderError, ModtrainWarning
 from ..io.adapters.epoch_iterator import one_epoch
@@ -37,6 +37,7 @@ from ..parallel.optimizer_config import (
 )
 from ..parallel.scatter_gather import Tensors
 from ..training.checkpointer import Checkpointer
+from ..training.classes import classes_of, preparation_of, relabelling
 from ..training.data import TrainLoader, read_eval_batches
 from ..training.evaluator import Evaluator, evaluate, record_keys, with_parts
 from ..training.protocol import ModelPart
@@ -58,6 +59,12 @@ class BaseModule:
 
     _source_inputs = InputSpec(("data",), ("softmax_label",))
     """Those of the last iterator, for a subclass that does not name its own."""
+
+    _classes: list[str] | None = None
+    """The names of those that the parameters have learnt, by label."""
+
+    _preparation: dict[str, Any] | None = None
+    """How the images of the last `fit` were prepared."""
 
     def __init__(self, logger: Any = logging) -> None:
         self.logger = logger
@@ -107,7 +114,23 @@ class BaseModule:
         later call the optimizer takes the settings that are passed, and keeps the rest.
 
         Args:
+            train_data: a `DataIter`, a DALI iterator, a `DataLoader`, or a list of batches.
+            eval_data: the same, to validate on. Named classes are matched with `train_data`'s.
             eval_metric: by default the accuracy, or with `loss="model"`, that loss.
+            epoch_end_callback: functions of (epoch, symbol, arg_params, aux_params).
+            batch_end_callback: functions of a `BatchEndParam`.
+            kvstore: "local", or "dist_sync" to sum the gradients of all workers.
+            optimizer: a name, an `Optimizer`, or one of PyTorch's or Optax's.
+            optimizer_params: the arguments for a name.
+            eval_end_callback, eval_batch_end_callback: those of `score`, for each validation.
+            initializer: fills the parameters that have no values.
+            arg_params, aux_params: the values to start from.
+            allow_missing: whether `initializer` fills what those lack.
+            force_rebind, force_init: bind, or initialise, even if that has been done.
+            begin_epoch, num_epoch: the first epoch's number, and the one after the last.
+            validation_metric: by default, `eval_metric`.
+            monitor: a `Monitor`.
+            sparse_row_id_fn: must be None.
             callbacks: `Callback`s, and functions of a `BatchEndParam`.
             max_steps: stop after this many updates. `num_epoch` may then be left out.
             eval_every: validate after this many updates and at the end, not after each epoch.
@@ -117,12 +140,19 @@ class BaseModule:
 
         Returns:
             The history: a dict for each epoch, and for each validation within one.
+
+        Raises:
+            ShapeError: a batch does not fit the model, or its shards do not fit each other.
+            LabelError: a label is missing or out of range, or `eval_data` has an unknown class.
         """
         scope = dict(locals())
         refuse(sparse_row_id_fn=sparse_row_id_fn)
         check_length(num_epoch, max_steps)
         if eval_every and eval_data is train_data and hasattr(train_data, "next"):
             raise ValueError("with eval_every, eval_data needs an iterator of its own")
+        relabelling(eval_data, classes := classes_of(train_data))  # An error comes before an epoch.
+        self._classes = classes
+        self._preparation = preparation_of(train_data if eval_data is None else eval_data)
         kvstore, optimizer = unwrapped(kvstore, optimizer)
         if kvstore is DEFAULT_KVSTORE and self._shard_workers is not None:
             kvstore = "dist_sync"
@@ -211,6 +241,19 @@ class BaseModule:
         """The (name, value) pairs of `eval_metric` over `eval_data`, each sample counted once.
 
         With `across_workers`, all workers call it, and it covers the data of all.
+
+        Args:
+            eval_data: any source of batches. Named classes are matched with the training's.
+            eval_metric: a metric, its name, or a list of those.
+            num_batch: at most this many batches.
+            batch_end_callback, score_end_callback: functions of a `BatchEndParam`.
+            reset: whether `eval_data` starts over first.
+            epoch: the number that the callbacks are given.
+            sparse_row_id_fn: must be None.
+
+        Raises:
+            CallOrderError: the module has no parameters yet.
+            LabelError: a label is out of range, or `eval_data` has an unknown class.
         """
         scope = dict(locals())
         refuse(sparse_row_id_fn=sparse_row_id_fn)
@@ -268,6 +311,15 @@ class BaseModule:
         `always_output_list`. One whose length varies, or that a model gives as a list, is a list
         with an entry for each sample. Without `merge_batches`, it is a list of outputs for each
         batch.
+
+        Args:
+            eval_data: any source of batches, with labels or without; or one array.
+            num_batch: at most this many batches.
+            reset: whether `eval_data` starts over first.
+            sparse_row_id_fn: must be None.
+
+        Raises:
+            CallOrderError: the module has no parameters yet.
         """
         if is_array(eval_data) and not hasattr(eval_data, "provide_data"):
             return self.predict([DataBatch([eval_data])], always_output_list=True)[0]
@@ -324,31 +376,38 @@ class BaseModule:
         """
         options = given(drop_last_layer=drop_last_layer or None)
         self.set_params(*read_params(fname, averaged=averaged), **options)
+        self._classes = None if drop_last_layer else read_classes(fname)
 
     @property
     def symbol(self) -> Any:
+        """Its graph, if it has one."""
         return self._symbol
 
     # What a subclass provides.
 
     @property
     def data_names(self) -> list[str]:
+        """The names of the inputs that are data."""
         raise NotImplementedError
 
     @property
     def output_names(self) -> list[str]:
+        """The names of the outputs."""
         raise NotImplementedError
 
     @property
     def data_shapes(self) -> list[DataDesc]:
+        """A `DataDesc` for each data input, over all devices."""
         raise NotImplementedError
 
     @property
     def label_shapes(self) -> list[DataDesc] | None:
+        """A `DataDesc` for each label, or None without labels."""
         raise NotImplementedError
 
     @property
     def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        """Each output's name and shape, over all devices."""
         raise NotImplementedError
 
     def bind(
@@ -403,9 +462,11 @@ class BaseModule:
         raise NotImplementedError
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
+        """The last outputs: joined, or else each as a list with an array for each device."""
         raise NotImplementedError
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
+        """The data's gradients, as `get_outputs` gives outputs. It needs `inputs_need_grad`."""
         raise NotImplementedError
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
@@ -413,6 +474,7 @@ class BaseModule:
         raise NotImplementedError
 
     def install_monitor(self, mon: Any) -> None:
+        """Have a `Monitor` watch the passes."""
         raise NotImplementedError
 
     # What the loops ask of a module that knows its graph. These answers suit one that does not.
@@ -508,6 +570,10 @@ class BaseModule:
     def _is_symbolic(self) -> bool:
         """Whether it runs what MXNet could, and so has to draw NumPy's numbers as MXNet would."""
         return True
+
+    def _description(self) -> dict[str, Any]:
+        """What a checkpoint needs to be used without its script."""
+        return {"classes": self._classes, "preparation": self._preparation}
 
     def _buckets_state_dict(self) -> Any:
         """What a resumed run needs of a `BucketingModule`, beyond its model parts."""

@@ -32,7 +32,8 @@ _HOST = cpu()
 
 
 def _of_current_bucket(name: str) -> Any:
-    return property(lambda self: getattr(self._curr_module, name))
+    doc = f"The `{name}` of the last batch's bucket."
+    return property(lambda self: getattr(self._curr_module, name), doc=doc)
 
 
 class BucketingModule(BaseModule):
@@ -133,9 +134,11 @@ class BucketingModule(BaseModule):
         save_checkpoint(prefix, epoch, None, *params)
 
     def save_optimizer_states(self, fname: StrPath) -> None:
+        """As in `Module`."""
         self._buckets.default.save_optimizer_states(fname)
 
     def load_optimizer_states(self, fname: StrPath) -> None:
+        """As in `Module`."""
         self._buckets.default.load_optimizer_states(fname)
 
     def bind(
@@ -243,6 +246,7 @@ class BucketingModule(BaseModule):
         self._curr_module.update_metric(eval_metric, labels, pre_sliced)
 
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
+        """As in `Module`, for the last batch's bucket."""
         return self._curr_module.get_states(merge_multi_context)
 
     def set_states(self, states: Sequence[Any] | None = None, value: float | None = None) -> None:

@@ -222,14 +222,17 @@ class DataParallelExecutorGroup(DataParallel):
 
     @property
     def data_shapes(self) -> list[DataDesc]:
+        """A `DataDesc` for each data input, over all devices."""
         return self._current(self.bound_descs[0])
 
     @property
     def label_shapes(self) -> list[DataDesc] | None:
+        """A `DataDesc` for each label, or None without labels."""
         return self._current(self.bound_descs[1]) or None
 
     @property
     def slices(self) -> list[slice]:
+        """Each device's rows of a batch."""
         rows = self.split.rows
         return [slice(sum(rows[:device]), sum(rows[: device + 1])) for device in range(len(rows))]
 
@@ -240,28 +243,34 @@ class DataParallelExecutorGroup(DataParallel):
 
     @property
     def param_arrays(self) -> list[list[Any]]:
+        """For each parameter, its live array on each device."""
         return _by_name([executor.arg_dict for executor in self.execs], self.param_names)
 
     @property
     def grad_arrays(self) -> list[list[Any]] | None:
+        """For each parameter, its live gradient on each device."""
         grads = [executor.grad_dict for executor in self.execs]
         return _by_name(grads, self.param_names) if self.for_training else None
 
     @property
     def aux_arrays(self) -> list[list[Any]]:
+        """For each auxiliary state, its live array on each device."""
         return _by_name([executor.aux_dict for executor in self.execs], self.aux_names)
 
     @property
     def input_grad_arrays(self) -> list[list[Any]] | None:
+        """For each data input, its gradient on each device."""
         grads = [executor.grad_dict for executor in self.execs]
         return _by_name(grads, self.data_names) if self.inputs_need_grad else None
 
     @property
     def data_arrays(self) -> list[list[tuple[slice, Any]]]:
+        """For each data input, each device's rows and its array."""
         return self._with_slices(self.data_names)
 
     @property
     def label_arrays(self) -> list[list[tuple[slice, Any]]] | None:
+        """For each label, each device's rows and its array."""
         names = [desc.name for desc in self.bound_descs[1] if desc.name in self.arg_names]
         return self._with_slices(names) or None
 

@@ -20,7 +20,7 @@ from ..batch.rows import count_rows
 from ..batch.tree import TreeType
 from ..callback.signals import Uninterrupted
 from ..checkpoint import archive, load_params, read_params, save_checkpoint
-from ..checkpoint.params import NOT_GIVEN, states_path
+from ..checkpoint.params import NOT_GIVEN, read_classes, states_path
 from ..checkpoint.tree import Frozen, freeze
 from ..context import cpu
 from ..engine.base import Engine, ExecutionMode
@@ -92,6 +92,18 @@ class Module(BaseModule):
     pay), and `precision` what to compute in. Weights stay float32.
 
     With `sync_batch_norm`, every BatchNorm trains on the statistics of all devices and workers.
+
+    Raises:
+        UnsupportedError: the engine lacks an operator of the model, or a feature that is asked for.
+
+    Example:
+        >>> points = np.random.default_rng(0).normal(size=(100, 2))
+        >>> batches = mx.io.NDArrayIter(points, points.argmax(1), batch_size=16)
+        >>> devices = [mx.cpu(0), mx.cpu(1)]
+        >>> module = mx.mod.Module(torch.nn.Linear(2, 2), loss="cross_entropy", context=devices)
+        >>> history = module.fit(batches, num_epoch=3)
+        >>> len(history), module.predict(batches).shape
+        (3, (100, 2))
     """
 
     def __init__(
@@ -348,6 +360,7 @@ class Module(BaseModule):
                     values = [None, None]
         self._unbound_params = values
         self.params_initialized, self._drops_last_layer = True, drop_last_layer
+        self._classes = None if drop_last_layer else read_classes(fname)
 
     def get_params(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Copies of the parameters, and of the auxiliary states averaged over the devices."""
@@ -418,7 +431,9 @@ class Module(BaseModule):
             raise CallOrderError("pass ema= to fit() or init_optimizer() before averaged()")
         was_averaged, self._is_averaged = self._is_averaged, True
         try:
-            with self._param_update.average.applied(self._exec_group):
+            model = self._exec_group
+            # As in a validation, all devices have the same statistics.
+            with self._param_update.average.applied(model), model.aux_averaged(SINGLE_PROCESS):
                 yield
         finally:
             self._is_averaged = was_averaged
@@ -517,6 +532,7 @@ class Module(BaseModule):
 
     @property
     def label_names(self) -> list[str]:
+        """The names of the inputs that are labels."""
         return self._names.labels
 
     @property
@@ -698,6 +714,11 @@ class Module(BaseModule):
         if are_built_in(self.get_params):
             return self._exec_group.named_arrays(on_host=on_host)
         return super()._named_arrays()
+
+    def _description(self) -> dict[str, Any]:
+        graph = {} if self._symbol is None else {"symbol": self._symbol.tojson()}
+        inputs = {"data_names": list(self.data_names)}
+        return super()._description() | inputs | (graph or self._engine.describe())
 
     def _round_trip_params(self) -> None:
         if self._network is None or not are_built_in(self.get_params, self.set_params):

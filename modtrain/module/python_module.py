@@ -120,6 +120,7 @@ class PythonModule(BaseModule):
 
     @property
     def label_names(self) -> list[str]:
+        """The names of the inputs that are labels."""
         return self._label_names
 
     @property

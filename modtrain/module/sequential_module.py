@@ -208,6 +208,7 @@ class SequentialModule(BaseModule):
 
     @property
     def label_names(self) -> list[str]:
+        """The names of the labels that its modules take."""
         takers = (stage.module for stage in self._stages if stage.take_labels)
         return list(dict.fromkeys(n for each in takers for n in getattr(each, "label_names", ())))
 

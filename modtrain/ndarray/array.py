@@ -62,14 +62,17 @@ class NDArray(Operand):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return tuple(self._tensor.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._tensor.ndim
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return self._tensor.numel()
 
     @property
@@ -79,16 +82,19 @@ class NDArray(Operand):
 
     @property
     def context(self) -> Context:
+        """The device that it is on."""
         return self._context or as_context(self._tensor.device)
 
     ctx = context
 
     @property
     def stype(self) -> str:
+        """Always "default": all storage is dense."""
         return "default"
 
     @property
     def writable(self) -> bool:
+        """Whether it may be assigned to."""
         return True
 
     def __len__(self) -> int:
@@ -143,6 +149,7 @@ class NDArray(Operand):
     # Copies
 
     def copy(self) -> NDArray:
+        """A new array with the same values, on the same context."""
         return self._derived(copied)
 
     def copyto(self, other: Any) -> Any:
@@ -245,6 +252,7 @@ class NDArray(Operand):
         return self
 
     def slice_assign_scalar(self, value: float, begin: Any, end: Any, step: Any) -> NDArray:
+        """Set the values from `begin` to `end` by `step` to `value`, and return the array."""
         return self.slice_assign(value, begin, end, step)
 
     def _parts(self, key: Any) -> tuple[Any, ...]:

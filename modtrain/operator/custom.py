@@ -53,12 +53,15 @@ class CustomOpProp:
         self.need_top_grad_ = need_top_grad
 
     def list_arguments(self) -> list[str]:
+        """The names of the inputs."""
         return ["data"]
 
     def list_outputs(self) -> list[str]:
+        """The names of the outputs."""
         return ["output"]
 
     def list_auxiliary_states(self) -> list[str]:
+        """The names of the auxiliary states."""
         return []
 
     def infer_shape(self, in_shape: list[list[int]]) -> Sequence[Any]:

@@ -261,6 +261,7 @@ class DataParallel:
         first.has_gradients, first.loss_weight, self._loss = True, weight if loss else 0, None
 
     def require_gradients(self) -> None:
+        """Raise unless a backward pass has left gradients."""
         if not any(replica.has_gradients for replica in self.replicas):
             raise CallOrderError("call forward() and backward() before update()")
         self.engine.wait()
@@ -386,6 +387,7 @@ class DataParallel:
             self._write_aux(own)
 
     def set_loss_scale(self, scale: Tensor) -> None:
+        """Have backward passes start from this factor, for float16."""
         for replica in self.replicas:
             replica.loss_scale.copy_(scale)
 
@@ -431,6 +433,8 @@ class DataParallel:
         return self._cache.state_dict()
 
     def load_executors_state_dict(self, progress: Sequence[Any]) -> None:
+        """Take up `executors_state_dict`."""
+        """Take up where its executors stood in a checkpoint."""
         for device, bound in enumerate(progress):
             for shapes, own in bound:
                 # Another engine has nothing to go on from, and other inputs may not fit.

@@ -51,10 +51,12 @@ class BaseRNNCell:
 
     @property
     def state_shape(self) -> list[tuple[int, ...]]:
+        """The shape of each state."""
         return [info["shape"] for info in self.state_info]
 
     @property
     def params(self) -> RNNParams:
+        """Its variables, which other cells may share."""
         return self._params
 
     @property

@@ -38,6 +38,7 @@ class SymbolGraph:
         return [node.name for node in variables_of(walk(self._heads))[1]]
 
     def list_outputs(self) -> list[str]:
+        """The names of the outputs, in order."""
         return [head.name for head in self._heads]
 
     def debug_str(self) -> str:

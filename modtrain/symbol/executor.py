@@ -63,18 +63,22 @@ class Executor:
 
     @property
     def arg_arrays(self) -> list[NDArray]:
+        """`arg_dict`'s arrays, in the symbol's order."""
         return list(self.arg_dict.values())
 
     @property
     def grad_arrays(self) -> list[NDArray | None]:
+        """Their gradients, with None where there is none."""
         return list(self.grad_dict.values())
 
     @property
     def aux_arrays(self) -> list[NDArray]:
+        """`aux_dict`'s arrays, in the symbol's order."""
         return list(self.aux_dict.values())
 
     @property
     def output_dict(self) -> Arrays:
+        """The outputs, by name."""
         names = self._symbol.list_outputs()
         if len(set(names)) < len(names):
             raise ValueError(f"the outputs {names} do not all have their own name; use `outputs`")

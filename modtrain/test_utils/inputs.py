@@ -12,6 +12,7 @@ from ..ndarray import NDArray
 
 
 def default_context() -> Context:
+    """The current context."""
     return current_context()
 
 
@@ -21,6 +22,7 @@ def set_default_context(ctx: Any) -> None:
 
 
 def default_dtype() -> type[np.float32]:
+    """Always float32."""
     return np.float32
 
 

@@ -20,8 +20,9 @@ from ..checkpoint import archive, shards
 from ..checkpoint.objects import load_metric_state_dict, metric_state_dict
 from ..checkpoint.tree import freeze, thaw
 from ..engine.replica import mean_of
-from ..errors import ModtrainWarning, ParameterError, ShapeError
+from ..errors import LabelError, ModtrainWarning, ParameterError, ShapeError
 from ..metric.loss_parts import LossParts
+from .classes import listed
 from .data import TrainLoader
 from .evaluator import Evaluator
 from .protocol import ModelPart, TrainableModule
@@ -146,6 +147,7 @@ class Checkpointer:
             **{name: getattr(run, name) for name in _PROGRESS},
             "arg": args,
             "aux": aux,
+            "model": module._description(),
             "optimizers": optimizers,
             "requires_grad": [
                 dict(sorted(_trainable(part).items() - before.items()))
@@ -159,6 +161,13 @@ class Checkpointer:
         """All but the run's progress and the loader, which are needed before a module is bound."""
         run, module, process_group = self._run, self._module, self._process_group
         parts = module._model_parts()
+        learnt = saved.get("model", {}).get("classes")
+        if learnt and module._classes and learnt != module._classes:
+            raise LabelError(
+                f"the checkpoint '{self._path}' was trained on the classes {listed(learnt)}, but "
+                f"now they are {listed(module._classes)}. Pass classes=... to the iterator, or "
+                "give this run a directory of its own."
+            )
         try:
             optional = {name for part in parts for name in part.model.engine.optional_states}
             _check_names(saved, module._named_arrays(on_host=False), optional)

@@ -13,6 +13,7 @@ from ..callback.base import Record
 from ..io.adapters.epoch_iterator import load_source_state, one_epoch, source_state
 from ..metric.distributed import DistributedMetric
 from ..metric.loss_parts import LossParts
+from .classes import relabelling
 from .data import read_eval_batches
 from .protocol import TrainableModule, are_built_in, update_metric
 
@@ -41,7 +42,7 @@ def evaluate(
     process_group = current_group() if across_workers else process_group
     metric.reset()
     distributed, nbatch = DistributedMetric(metric, process_group), 0
-    parts = LossParts()
+    parts, relabel = LossParts(), relabelling(source, module._classes)
     batches = read_eval_batches(
         module,
         source,
@@ -56,6 +57,8 @@ def evaluate(
 
     with _scoring(distributed=False):  # A callback's own call of `score` is local again.
         for batch in batches:
+            if batch is not None and relabel is not None:
+                batch = batch.with_labels(relabel)
             scope["eval_batch"] = batch and batch.source
             if batch is not None:
                 module.forward(batch.source, is_train=False)

@@ -122,15 +122,11 @@ def test_an_untidy_index_chooses_the_records(epoch, loader, tmp_path):
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(23, 8), (23, 2), (2, 6)])
-def test_devices_need_divide_neither_batch_nor_file(
-    epoch, loader, tmp_path, caplog, count, batch_size
-):
+def test_devices_need_divide_neither_batch_nor_file(epoch, loader, tmp_path, count, batch_size):
     rec, _ = write_records(tmp_path, count)
     flags = f"--image-shape 3,8,8 --cpus 3 --batch-size {batch_size}"
     _, labels = epoch(flags, loader, "--data-train", tmp_path / rec)
     assert sorted(labels) == list(range(count))
-    is_rounded = not loader and batch_size % 3 > 0
-    assert (f"has {batch_size + 1} and not {batch_size}" in caplog.text) == is_rounded
 
 
 @pytest.mark.parametrize(
@@ -152,18 +148,21 @@ def test_devices_need_divide_neither_batch_nor_file(
         "--pca-noise 0.3",
     ],
 )
-def test_a_flag_that_dali_lacks_takes_effect_in_the_native_loader(epoch, tmp_path, caplog, flags):
+def test_each_flag_takes_effect_in_dali_or_else_in_the_native_loader(
+    epoch, tmp_path, caplog, flags
+):
     rec = write_copies(tmp_path, picture(0), 8)
     images, _ = epoch("--image-shape 3,8,8", flags, "--data-train", rec)
     assert np.abs(images - rgb(0)).mean() > 1
-    (reason,) = (line.partition("native loader: ")[2] for line in caplog.messages)
-    assert flags.split()[0] in reason or reason == "DALI is not installed"
+    is_lacking = flags.split()[0] in ("--max-random-h", "--max-random-s", "--max-random-l")
+    reason = "does not implement random_" if is_lacking else "with 1 DALI pipeline"
+    assert reason in caplog.text or "DALI cannot be imported" in caplog.text
 
 
 def test_without_dali_the_native_loader_takes_over(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     log = run("train_mnist --data-train train.rec --test-io 1", GREY)
-    assert "native loader: DALI is not installed" in log
+    assert "native loader: NVIDIA DALI cannot be imported" in log
     assert f"Read {TRAIN} samples" in log
 
 

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -35,7 +34,7 @@ def clothes(example, fashion_mnist, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=[pytest.param("dali_loader", marks=pytest.mark.dali), "torch_loader"])
+@pytest.fixture(params=[pytest.param("DALI", marks=pytest.mark.dali), "native"])
 def loader(request):
     return request.param
 
@@ -62,30 +61,13 @@ def evaluate(example, clothes, capsys):
 
 
 def flag(loader):
-    return "" if loader == "dali_loader" else "--disable_dali"
+    return "" if loader == "DALI" else "--disable_dali"
 
 
 def scores(printed):
     """The count of images, and their accuracy."""
     ((count, accuracy),) = re.findall(r"(\d+) images:.* accuracy=([\d.]+)", printed)
     return int(count), float(accuracy)
-
-
-def epoch(example, loader, images, *, training, **settings):
-    """A function that gives the pixels and the labels of one more epoch."""
-    usual = {"batch_size": 4, "workers": 0, "seed": 0, "rank": 0, "world_size": 1, "min_area": 0.08}
-    args = Namespace(**usual | settings, device=mx.cpu())
-    batches = example(loader).batches(images, args, training=training)
-
-    def read():
-        if loader == "dali_loader":
-            pairs = [(shard.data[0].asnumpy(), shard.label[0].asnumpy()) for [shard] in batches]
-        else:
-            pairs = list(batches)
-            batches.sampler.set_epoch(batches.sampler.epoch + 1)
-        return [np.concatenate(arrays) for arrays in zip(*pairs, strict=True)]
-
-    return read
 
 
 def from_hub(name):
@@ -104,7 +86,6 @@ def test_it_learns_and_scores_its_best_checkpoint(train, evaluate, loader, tmp_p
     assert evaluate(tmp_path / "best.safetensors", NARROW, flag(loader)) == (IMAGES, round(best, 4))
 
 
-@pytest.mark.filterwarnings("ignore:a DataLoader cannot be put back")
 def test_a_resumed_run_ends_as_an_unbroken_one(train, loader, tmp_path):
     command = NARROW, flag(loader), "--epochs 2 --batch-size 128 --lr 0.1"
     unbroken = train(*command)
@@ -125,44 +106,14 @@ def test_resnet_50_trains_in_mixed_precision(train):
     assert mixed["train-loss"] == pytest.approx(plain["train-loss"], rel=0.01)
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_processes_have_each_image_once_between_them(example, loader, tmp_path, training):
-    Image.new("L", (9, 12)).save(path := tmp_path / "grey.png")
-    images = [(str(path), number) for number in range(25)]
-    settings = {"training": training, "crop_size": 4, "resize": 4, "world_size": 3}
-    shares = [epoch(example, loader, images, rank=rank, **settings) for rank in range(3)]
-    orders = [[label for share in shares for label in share()[1]] for _ in range(3)]
-    assert all(sorted(order) == list(range(25)) for order in orders)
-    assert (orders[0] != orders[1]) == training
-
-
-@pytest.mark.dali
-def test_both_loaders_give_the_same_validation_images(example, tmp_path):
-    photograph = Image.fromarray(load_sample_image("china.jpg"))
-    upright = photograph.transpose(Image.Transpose.ROTATE_90)
-    versions = {
-        "wide.jpg": photograph,
-        "tall.png": upright,
-        "grey.jpg": photograph.convert("L"),
-        "print.jpg": photograph.convert("CMYK"),
-        "small.png": upright.resize((40, 50)).convert("RGBA"),
-    }
-    for name, image in versions.items():
-        image.save(tmp_path / name)
-    images = [(str(tmp_path / name), 0) for name in versions]
-    ours, theirs = (
-        epoch(example, loader, images, training=False, crop_size=56, resize=64)()[0].astype(int)
-        for loader in ("torch_loader", "dali_loader")
-    )
-    assert ours.shape == (5, 3, 56, 56)
-    assert np.abs(ours - theirs).mean((1, 2, 3)).max() < 1
-
-
 def test_training_images_are_cropped_and_flipped_at_random(example, loader, tmp_path):
     across, down = np.meshgrid(np.arange(256), np.arange(256))
-    Image.fromarray(np.uint8(np.dstack([across, down, down]))).save(path := tmp_path / "ramps.png")
-    settings = {"training": True, "crop_size": 64, "min_area": 0.25}
-    pixels = epoch(example, loader, [(str(path), 0)] * 200, **settings)()[0].astype(int)
+    Image.fromarray(np.uint8(np.dstack([across, down, down]))).save(tmp_path / "ramps.png")
+    args = example("main").parse(arguments(tmp_path, flag(loader), "--crop-size 64 --min-area .25"))
+    vars(args).update(rank=0, world_size=1, device=mx.cpu(), batch_size=200)
+    paths = [tmp_path / "ramps.png"] * 200
+    batch = example("main").batches(paths, args, training=True).next()
+    pixels = batch.data[0].asnumpy().astype(int)
     # Each pixel tells where it came from. The outermost lie half a pixel within the window.
     widths = (pixels[:, 0, 0, -1] - pixels[:, 0, 0, 0]) / 252
     heights = (pixels[:, 1, -1, 0] - pixels[:, 1, 0, 0]) / 252
@@ -248,16 +199,3 @@ def test_a_state_dict_of_other_classes_loads_without_its_last_layer(example, tmp
     example("main").load(module, str(tmp_path / name), drop_last_layer=True)
     for key, value in donor.state_dict().items():
         assert key.startswith("fc.") or torch.equal(network.state_dict()[key], value)
-
-
-def test_validation_has_the_training_classes_or_some_of_them(example, tmp_path):
-    for name in ("dog/b.JPG", "dog/._b.JPG", "dog/more/a.png", "dog/notes.txt", ".git/c.png"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    images_in = example("folder").images_in
-    found = [(str(tmp_path / name), 1) for name in ("dog/b.JPG", "dog/more/a.png")]
-    assert images_in(tmp_path, ["cat", "dog"]) == found
-    with pytest.raises(ValueError, match=r"training images lack: \['dog'\]"):
-        images_in(tmp_path, ["cat"])
-    with pytest.raises(ValueError, match="no images in class folders"):
-        images_in(tmp_path / "dog/more", [])

@@ -66,9 +66,9 @@ def test_a_resnet_learns_from_augmented_records(run, script, engine, loader):
     assert log.accuracy > 0.5
 
 
-def test_image_folders_are_learned(run):
-    log = run(MLP, GREY, "--data-train train --data-val val --cpus 2 --num-epochs 3")
-    assert "native loader" in log
+def test_image_folders_are_learned(run, loader):
+    log = run(MLP, GREY, loader, "--data-train train --data-val val --cpus 2 --num-epochs 3")
+    assert ("native loader" in log) == bool(loader)
     assert log.accuracy > 0.85
 
 

@@ -1,14 +1,16 @@
 import contextlib
 import struct
+import zlib
 
 import cv2
 import numpy as np
 import pytest
+from PIL import Image
 
 from modtrain.errors import FormatError
 from modtrain.recordio import pack, unpack_img
-from modtrain.recordio.codec import read_header
-from tests.records import encoded, photo, picture, with_orientation
+from modtrain.recordio.headers import read_header
+from tests.records import encoded, photo, picture, saved, with_orientation
 
 FILES = {
     **{
@@ -20,7 +22,8 @@ FILES = {
     "lossy webp": encoded(photo(20, 35), ".webp", cv2.IMWRITE_WEBP_QUALITY, 50),
     "webp with alpha": encoded(picture(0, (20, 35, 4)), ".webp", cv2.IMWRITE_WEBP_QUALITY, 50),
     "pfm": encoded(photo(20, 35).astype(np.float32), ".pfm"),
-    "gif": b"GIF89a" + struct.pack("<HH", 35, 20),
+    "float tiff": encoded(photo(20, 35).astype(np.float32), ".tif"),
+    "gif": saved(Image.fromarray(photo(20, 35)), "gif"),
 }
 
 
@@ -47,6 +50,8 @@ def test_a_broken_header_raises_nothing_but_format_errors(kind):
 def test_a_size_that_is_merely_claimed_is_refused(kind, form, side, cause):
     size = struct.pack(form, *((20, 35) if kind == ".jpg" else (35, 20)))
     claim = FILES[kind].replace(size, struct.pack(form, side, side))
+    if kind == ".png":
+        claim = claim[:29] + struct.pack(">I", zlib.crc32(claim[12:29])) + claim[33:]
     with pytest.raises(FormatError, match=f"claims {side} x {side} pixels.*{cause}"):
         unpack_img(pack((0, 0, 0, 0), claim))
 

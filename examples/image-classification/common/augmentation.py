@@ -67,7 +67,6 @@ _OTHER_CROPS = (
 )
 _AREAS = ("min_random_area", "max_random_area")
 _ASPECTS = ("min_random_aspect_ratio", "max_random_aspect_ratio")
-_IN_DALI = ("random_crop", "random_mirror", "pad_size", "random_resized_crop", *_AREAS)
 
 
 def add_flags(parser: Parser) -> None:
@@ -121,14 +120,8 @@ def asked_for(args: Namespace) -> set[str]:
     return args.given.intersection(active(args) + preset)
 
 
-def beyond_dali(args: Namespace) -> list[str]:
-    """The active settings that the DALI pipelines do not implement."""
-    implemented = _IN_DALI + (_ASPECTS if args.random_resized_crop else ())
-    return [name for name in active(args) if name not in implemented]
-
-
 def arguments(args: Namespace) -> dict[str, Any]:
-    """The settings, as the native loader takes them."""
+    """The settings, as the loaders take them."""
     chosen = {_FLAGS[name].argument: getattr(args, name) for name in active(args)}
     return chosen | {"fill_value": args.fill_value}
 

@@ -4,7 +4,6 @@ import logging
 import math
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 
 import modtrain as mx
 
-from . import augmentation, devices, mnist, records
+from . import augmentation, devices, mnist
 from .cli import COUNT, SWITCH, Parser, UsageError, blame, flag, list_of, number
 
 
@@ -84,37 +83,51 @@ def _encoded(
             f"{flag(name)}: there is no '{path}', and nothing is downloaded. "
             "Pass a .rec file, a folder with a folder for each class, or a .lst"
         )
+    source: dict[str, Any]
     if path.is_dir() or path.suffix.lower() == ".lst":
         if idx:
             raise UsageError(f"{flag(name)}-idx is for a .rec file, which '{path}' is not")
-        logging.info("Reading %s with the native loader: it is not a record file", path)
-        loader = partial(mx.io.ImageFolderIter, path, classes=classes if path.is_dir() else None)
-        images = _natively(args, name, loader, training)
-        return images._replace(classes=images.batches.classes)
+        native = mx.io.ImageFolderIter
+        source = {"root": path, "classes": classes if path.is_dir() else None}
+    else:
+        native = mx.io.ImageRecordIter
+        source = {"path_imgrec": path, "path_imgidx": Path(idx or path.with_suffix(".idx"))}
 
-    idx = Path(idx) if idx else path.with_suffix(".idx")
-    if (obstacle := _obstacle_to_dali(args, training)) is None:
-        offsets, obstacle = records.survey(
-            path, idx, args.num_workers * len(devices.contexts(args))
-        )
-        if obstacle is None:
-            return _through_dali(args, path, offsets, training)
-    logging.info("Reading %s with the native loader: %s", path, obstacle)
-    loader = partial(mx.io.ImageRecordIter, path_imgrec=path, path_imgidx=idx)
-    return _natively(args, name, loader, training)
-
-
-def _natively(args: Namespace, name: str, loader: Callable[..., Any], training: bool) -> Images:
-    settings = _settings(args, training)
+    settings = source | _settings(args, training)
     with blame(flag(name)):
-        part = loader(num_parts=args.num_workers, part_index=args.rank, **settings)
+        part = _opened(args, path, native, settings | _part(args))
         # Parts differ in length, and every worker must derive the same learning rates.
-        whole = part if args.num_workers == 1 else loader(**settings)
-    return Images(part, whole.num_samples, args.batch_size * args.num_workers, args.image_shape)
+        whole = part if args.num_workers == 1 else native(**settings)
+    if not part.provide_label:
+        raise UsageError(f"{flag(name)}: '{path}' has no class folders, such as 'cat/1.jpg'")
+    batch_size = args.batch_size * args.num_workers
+    return Images(part, whole.num_samples, batch_size, args.image_shape, part.classes)
+
+
+def _opened(
+    args: Namespace, path: Path, native: Callable[..., Any], settings: dict[str, Any]
+) -> Any:
+    """Both loaders take the same arguments. DALI is the first choice."""
+    reason = "--disable-dali was given"
+    if not args.disable_dali:
+        try:
+            batches = mx.dali.ImageIter(**settings)
+        except (mx.errors.MissingDependencyError, mx.errors.UnsupportedError) as error:
+            reason = str(error).partition(". ")[0]
+        else:
+            count = len(settings["context"])
+            logging.info("Reading %s with %d DALI pipeline(s), one per device", path, count)
+            return batches
+    logging.info("Reading %s with the native loader: %s", path, reason)
+    return native(**settings)
+
+
+def _part(args: Namespace) -> dict[str, int]:
+    return {"num_parts": args.num_workers, "part_index": args.rank}
 
 
 def _settings(args: Namespace, training: bool) -> dict[str, Any]:
-    """The arguments of the native loader."""
+    """The arguments of either loader."""
     return {
         "data_shape": args.image_shape,
         "batch_size": args.batch_size,
@@ -127,38 +140,6 @@ def _settings(args: Namespace, training: bool) -> dict[str, Any]:
         **dict(zip(("std_r", "std_g", "std_b"), args.rgb_std, strict=True)),
         **(augmentation.arguments(args) if training else {}),
     }
-
-
-def _obstacle_to_dali(args: Namespace, training: bool) -> str | None:
-    if args.disable_dali:
-        return "--disable-dali was given"
-    try:
-        import nvidia.dali  # noqa: F401
-    except ModuleNotFoundError:
-        return "DALI is not installed"
-    except (ImportError, OSError) as error:
-        return f"DALI cannot be imported ({error})"
-    if training and (lacking := augmentation.beyond_dali(args)):
-        return f"the DALI pipelines do not implement {', '.join(map(flag, lacking))}"
-    return None
-
-
-def _through_dali(args: Namespace, rec: Path, offsets: list[int], training: bool) -> Images:
-    from . import pipelines
-
-    contexts = devices.contexts(args)
-    rows = math.ceil(args.batch_size / len(contexts))
-    batch_size = rows * len(contexts)
-    logging.info("Reading %s with %d DALI pipeline(s), one per device", rec, len(contexts))
-    if training and batch_size != args.batch_size:
-        logging.warning(
-            "DALI gives each device as many rows, so a batch has %d and not %d; "
-            "--disable-dali would keep its size",
-            batch_size,
-            args.batch_size,
-        )
-    batches = pipelines.batches(args, rec, offsets, contexts, rows, training=training)
-    return Images(batches, len(offsets), batch_size * args.num_workers, args.image_shape)
 
 
 def _mnist_files(args: Namespace, *, training: bool) -> Images:

@@ -11,6 +11,7 @@ import numpy as np
 from .decode import EncodedImage
 from .geometry import GeometryAugmenter, cheapest_plan
 from .options import not_negative
+from .rand_augment import RandAugment
 
 _LARGE_PIXELS = 2**20
 
@@ -26,15 +27,22 @@ _NEED_COLOUR = ("saturation", "random_h", "random_s", "pca_noise")
 
 @dataclass(frozen=True)
 class ImageTransform:
-    """Decodes, then applies `geometry` and `colour`, in uint8 throughout."""
+    """Decodes, then applies `geometry`, `colour` and `policy`, in uint8 throughout."""
 
     geometry: GeometryAugmenter
     colour: ColourAugmenter
+    policy: RandAugment
     reduced_decode: bool | None
 
     @property
     def size(self) -> tuple[int, int]:
         return self.geometry.size
+
+    @property
+    def is_neutral(self) -> bool:
+        """Whether nothing has been asked for, so that it only crops the centre."""
+        is_plain = self.geometry == GeometryAugmenter(self.size)
+        return is_plain and self.colour.is_neutral and not self.policy.count
 
     def __call__(self, encoded: bytes, is_verified: bool, random: Random, out: np.ndarray) -> None:
         """Fill `out`, of (rows, columns, channels).
@@ -46,7 +54,7 @@ class ImageTransform:
 
         source = EncodedImage(encoded, channels=out.shape[2])
         steps = self.geometry.steps(source.size, random)
-        plan = cheapest_plan(source.size, steps, self._may_reduce(source))
+        plan = cheapest_plan(source.size, steps, self.may_reduce(source))
         image = source.pixels(plan.reduction, plan.rows if is_verified else None)
         for step in plan.steps:
             image = step(image)
@@ -56,8 +64,10 @@ class ImageTransform:
             out[...] = image.reshape(out.shape)
         if self._changes_colour:
             self.colour(out, random)
+        if self.policy.count:
+            self.policy(out, random)
 
-    def _may_reduce(self, source: EncodedImage) -> bool:
+    def may_reduce(self, source: EncodedImage) -> bool:
         if not source.is_reducible:
             return False
         if self.reduced_decode is not None:
@@ -96,21 +106,23 @@ class ColourAugmenter:
     def __call__(self, image: np.ndarray, random: Random) -> None:
         """Change an image of (rows, columns, channels) in place. Alpha stays as it is."""
         pixels = np.ascontiguousarray(image[:, :, :3])
-        jitters = [
-            (_brighten, self.brightness),
-            (_contrast, self.contrast),
-            (_saturate, self.saturation),
-        ]
-        random.shuffle(jitters)
-        for jitter, limit in jitters:
-            if limit:
-                pixels = jitter(pixels, 1 + random.uniform(-limit, limit))
+        for name, factor in self.draw_jitters(random).items():
+            pixels = _JITTERS[name](pixels, factor)
         if self.random_h or self.random_l or self.random_s:
             pixels = self._shift_hls(pixels, random)
         if self.pca_noise:
-            weights = [random.gauss(0, self.pca_noise) for _ in range(3)]
-            pixels = _mapped(pixels, np.floor(_LEVELS + _COMPONENTS @ weights))
+            pixels = _mapped(pixels, np.floor(_LEVELS + self.draw_noise(random)))
         image[:, :, :3] = np.atleast_3d(pixels)
+
+    def draw_jitters(self, random: Random) -> dict[str, float]:
+        """The factor of each that is asked for, in the order in which they apply."""
+        random.shuffle(names := list(_JITTERS))
+        limits = {name: getattr(self, name) for name in names}
+        return {name: 1 + random.uniform(-limit, limit) for name, limit in limits.items() if limit}
+
+    def draw_noise(self, random: Random) -> np.ndarray:
+        """What to add to red, green and blue."""
+        return _COMPONENTS @ [random.gauss(0, self.pca_noise) for _ in range(3)]
 
     def _shift_hls(self, pixels: np.ndarray, random: Random) -> np.ndarray:
         import cv2
@@ -143,6 +155,9 @@ def _saturate(pixels: np.ndarray, factor: float) -> np.ndarray:
 
     grey = cv2.cvtColor(_grey(pixels), cv2.COLOR_GRAY2RGB)
     return cv2.addWeighted(pixels, factor, grey, 1 - factor, 0)
+
+
+_JITTERS = {"brightness": _brighten, "contrast": _contrast, "saturation": _saturate}
 
 
 def _grey(pixels: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Where images come from: a .rec file, a folder for each class, or the files of a .lst."""
+"""Where images come from: a .rec file, a folder for each class, or a list of files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import stat
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from ...recordio import IRHeader, unpack
 from ...recordio.framing import RecordFile
 from ...recordio.index import Index, load_index, rebuild_index, scan_index
 from ...recordio.listing import Listing, read_listing
+from . import class_names
 
 SAMPLE_ERRORS = (FormatError, LabelError, ShapeError)
 """What one bad sample can raise."""
@@ -27,7 +28,7 @@ _MAX_BARE_BYTES = 2**16
 MAX_FILE_BYTES = 2**29
 
 _IMAGE_ENDINGS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm"),
 )
 _STRAY_ENDINGS = (".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml", ".lst", ".rec", ".idx")
@@ -44,6 +45,9 @@ class Sample(NamedTuple):
 
 class ImageDataset(Protocol):
     """Encoded images by position, for any number of threads at once."""
+
+    classes: list[str] | None
+    """Their names by label, if those are known."""
 
     is_faces: bool
     """Whether this is a face-recognition set, where the class may have other labels after it."""
@@ -72,6 +76,8 @@ class RecordDataset:
     With `past_damage`, a damaged range of the file is a sample that cannot be read. Without it,
     what can be seen cheaply is refused at once.
     """
+
+    classes: list[str] | None = None
 
     def __init__(self, rec_path: StrPath, idx_path: StrPath | None, *, past_damage: bool) -> None:
         self._file = RecordFile(rec_path)
@@ -124,6 +130,7 @@ class RecordDataset:
 class RelabelledDataset:
     """Records whose labels are those that a .lst gives for their ids."""
 
+    classes: list[str] | None = None
     is_faces = False
 
     def __init__(self, records: RecordDataset, lst_path: StrPath) -> None:
@@ -203,7 +210,7 @@ def _bare_header(file: RecordFile, offset: int) -> IRHeader | None:
 
 
 class FileDataset:
-    """The files that `listing` names, under `root`. `classes` is known for folders alone."""
+    """The files that `listing` names, under `root`."""
 
     is_faces = False
 
@@ -213,6 +220,7 @@ class FileDataset:
         self.listing, self.classes = listing, classes
         self._root, self._absolute_root = os.fspath(root), os.path.abspath(root)
         self._lst_path = lst_path
+        self.has_labels = bool(len(listing.labels(0)))
 
     def __len__(self) -> int:
         return len(self.listing)
@@ -233,8 +241,12 @@ class FileDataset:
         paths = (os.path.join(self._absolute_root, spelling) for spelling in spellings)
         return next(filter(os.path.exists, paths), exact)
 
+    def given_path(self, position: int) -> str:
+        """As it is listed, under the root as that was given."""
+        return os.path.join(self._root, self.listing.path(position))
+
     def location(self, position: int) -> str:
-        file = f"'{os.path.join(self._root, self.listing.path(position))}'"
+        file = f"'{self.given_path(position)}'"
         if self._lst_path is None:
             return file
         return f"{line_location(self._lst_path, self.listing.lines[position])}, {file}"
@@ -250,6 +262,56 @@ def listed_files(lst_path: StrPath, root: StrPath | None) -> FileDataset:
             "Give the folder at which the paths start as the root (--root, in a command)."
         )
     return samples
+
+
+def open_records(
+    rec: StrPath, idx: StrPath | None, lst: StrPath | None, *, past_damage: bool
+) -> ImageDataset:
+    """The images of a .rec, with the labels of any .lst, or else the classes that lie beside it."""
+    records = RecordDataset(rec, idx, past_damage=past_damage)
+    if lst:
+        return RelabelledDataset(records, lst)
+    records.classes = class_names.read_beside(rec)
+    return records
+
+
+def open_files(
+    root: StrPath | Iterable[StrPath], lst: StrPath | None, classes: Sequence[str] | None
+) -> FileDataset:
+    """The images of whatever `ImageFolderIter` takes."""
+    if not isinstance(root, (str, os.PathLike)):
+        if lst or classes is not None:
+            raise ValueError("a list of paths has no labels, so classes and a .lst cannot apply")
+        return unlabelled_files(root)
+    if not lst and not os.path.isfile(root):
+        entries = _entries(root)
+        is_flat = not any(map(_has_images, entries)) and any(_is_image(e.name) for e in entries)
+        return unlabelled_folder(root) if is_flat else class_folders(root, classes)
+    if classes is not None:
+        raise ValueError("classes names folders, but a .lst gives its labels itself")
+    files = listed_files(lst, root) if lst else listed_files(root, None)
+    files.classes = class_names.read_beside(lst or root)
+    return files
+
+
+def unlabelled_files(paths: Iterable[StrPath], root: StrPath = "") -> FileDataset:
+    listing = Listing()
+    for number, path in enumerate(paths):
+        listing.add(number, (), os.fspath(path))
+    if not listing:
+        raise ValueError("the list of paths is empty")
+    return FileDataset(root, listing, None, None)
+
+
+def unlabelled_folder(root: StrPath) -> FileDataset:
+    """The images at any depth under `root`."""
+    paths = [path.removeprefix("./") for path in _files(root, ".", frozenset())]
+    if not (images := list(filter(_is_image, paths))):
+        endings = ", ".join(_IMAGE_ENDINGS)
+        raise FormatError(f"'{os.fspath(root)}' has no images: no file there ends in {endings}")
+    others = [path for path in paths if not path.lower().endswith(_IMAGE_ENDINGS + _STRAY_ENDINGS)]
+    _warn_of_passed_over(root, others, "lack")
+    return unlabelled_files(images, root)
 
 
 def class_folders(root: StrPath, classes: Sequence[str] | None = None) -> FileDataset:
@@ -276,18 +338,25 @@ def class_folders(root: StrPath, classes: Sequence[str] | None = None) -> FileDa
             f"'{os.fspath(root)}' has no images in class folders. Expected a folder for each "
             f"class, such as 'cat/1.jpg', with files that end in {', '.join(_IMAGE_ENDINGS)}."
         )
-    if passed_over:
-        warnings.warn(
-            f"'{os.fspath(root)}': passed over {len(passed_over):,} file(s), such as "
-            f"'{passed_over[0]}', that lie in no class folder or lack the ending of an image "
-            "format that can be read",
-            ModtrainWarning,
-            stacklevel=3,
-        )
+    _warn_of_passed_over(root, passed_over, "lie in no class folder or lack")
     return FileDataset(root, listing, None, names)
 
 
-def _files(folder: os.DirEntry[str], prefix: str, above: frozenset[str]) -> Iterator[str]:
+def _warn_of_passed_over(root: StrPath, paths: Sequence[str], fault: str) -> None:
+    if paths:
+        warnings.warn(
+            f"'{os.fspath(root)}': passed over {len(paths):,} file(s), such as '{paths[0]}', that "
+            f"{fault} the ending of an image format that can be read",
+            ModtrainWarning,
+            stacklevel=4,
+        )
+
+
+def _has_images(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir() and any(map(_is_image, _files(entry, "", frozenset())))
+
+
+def _files(folder: StrPath, prefix: str, above: frozenset[str]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in above:  # A link that leads in a circle.
         return
     for entry in _entries(folder):

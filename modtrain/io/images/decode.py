@@ -1,4 +1,7 @@
-"""Decoding an image to uint8 pixels, and telling a damaged JPEG from one with harmless flaws."""
+"""Decoding an image to uint8 pixels, and telling a damaged JPEG from one with harmless flaws.
+
+Grey and colour JPEGs have a fast path. Pillow reads all else.
+"""
 
 import importlib
 import re
@@ -9,7 +12,21 @@ import numpy as np
 
 from ...errors import FormatError
 from ...recordio import codec
-from ...recordio.codec import JPEG_END, Header, read_header
+from ...recordio.headers import (
+    JPEG_END,
+    JPEG_START,
+    Header,
+    damage_named,
+    open_image,
+    openers,
+    read_header,
+)
+
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+"""Pillow's, by the number of channels."""
+
+# libpng's weights, out of 2**15. It rounds down, so MXNet's grey is often a level under Pillow's.
+_LUMA_OF_PNG = np.array([[9797], [19234], [3737]], np.int32)
 
 # How far past a row the smoothing of colour reaches, in rows of the decoded image.
 _SMOOTHING_ROWS = 4
@@ -37,16 +54,19 @@ class EncodedImage:
     """
 
     def __init__(self, encoded: bytes, channels: int) -> None:
-        self.header = header = read_header(encoded)
         self._encoded, self._channels = encoded, channels
-        self._jpeg = header if header.format == "JPEG" else None
+        jpeg = read_header(encoded) if encoded.startswith(JPEG_START) else None
+        self._jpeg = jpeg if jpeg and jpeg.components in (1, 3) else None
         if self._jpeg is None:
-            self._pixels = _decode_whole(encoded, channels)
+            header, image = open_image(encoded)
+            self.header = jpeg or header
+            with damage_named(encoded, f"the {header.format} data"):
+                self._pixels = _upright_pixels(image, channels)
             self.size = self._pixels.shape[0], self._pixels.shape[1]
-        elif self._jpeg.orientation < 5:
-            self.size = self._jpeg.rows, self._jpeg.columns
         else:
-            self.size = self._jpeg.columns, self._jpeg.rows
+            self.header = header = self._jpeg
+            is_turned = header.orientation >= 5
+            self.size = (header.columns, header.rows) if is_turned else header[1:3]
 
     @property
     def is_reducible(self) -> bool:
@@ -64,24 +84,30 @@ class EncodedImage:
 
 def import_decoders() -> None:
     """Call before starting threads: an import that is half done at a fork locks the child up."""
-    importlib.import_module("cv2")
+    for name in ("cv2", "PIL.ImageEnhance", "PIL.ImageOps"):
+        importlib.import_module(name)
+    openers()
     strict_decoder()
 
 
-def _decode_whole(encoded: bytes, channels: int) -> np.ndarray:
-    import cv2
+def _upright_pixels(image: Any, channels: int) -> np.ndarray:
+    from PIL import Image, ImageOps
 
-    if channels == 1:
-        return codec.decode(encoded, cv2.IMREAD_GRAYSCALE)[:, :, np.newaxis]
-    if channels == 3:
-        return cv2.cvtColor(codec.decode(encoded, cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)
-    image = np.atleast_3d(codec.decode(encoded, cv2.IMREAD_UNCHANGED))
-    if image.dtype == np.uint16:
-        image = (image >> 8).astype(np.uint8)
-    conversions = {1: cv2.COLOR_GRAY2RGBA, 3: cv2.COLOR_BGR2RGBA, 4: cv2.COLOR_BGRA2RGBA}
-    if image.dtype != np.uint8 or image.shape[2] not in conversions:
-        raise FormatError(f"{image.shape[2]} channel(s) of {image.dtype} cannot be read as RGBA")
-    return cv2.cvtColor(image, conversions[image.shape[2]])
+    is_png = image.format == "PNG"
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+            raise FormatError(f"its pixels are {values.dtype}, but must have 8 or 16 bits")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")  # Or its transparency would be lost, with a warning.
+    elif image.mode == "LAB":
+        image = image.convert("RGB")
+    if is_png and channels == 1 and image.mode in ("RGB", "RGBA"):
+        return (np.asarray(image)[:, :, :3] @ _LUMA_OF_PNG >> 15).astype(np.uint8)
+    converted = image if image.mode == MODES[channels] else image.convert(MODES[channels])
+    return np.atleast_3d(np.asarray(converted))
 
 
 def _with_alpha(image: np.ndarray) -> np.ndarray:
@@ -108,9 +134,7 @@ def _decode_jpeg(
     Only the top `rows` of the result are sure to be filled. Stopping there hides damage, so ask
     for fewer than all only of an image that has been decoded whole before.
     """
-    image = None
-    if strict_decoder() and header.components in (1, 3):
-        image = _with_simplejpeg(encoded, header, grey, reduction, rows)
+    image = _with_simplejpeg(encoded, header, grey, reduction, rows) if strict_decoder() else None
     if image is None:
         image = _with_opencv(encoded, grey, reduction)
     if header.orientation == 1:

@@ -15,7 +15,7 @@ from ...errors import LabelError
 from ..arguments import parsing_strings
 from . import options
 from .boxes import RandomCrop, objects_of, seen_from
-from .datasets import SAMPLE_ERRORS, ImageDataset, RecordDataset, RelabelledDataset, locate_errors
+from .datasets import SAMPLE_ERRORS, ImageDataset, locate_errors, open_records
 from .decode import EncodedImage
 from .iterators import ImagePipeline
 from .loader import BatchLoader
@@ -174,8 +174,9 @@ class ImageDetRecordIter(ImagePipeline):
         **settings: Any,
     ) -> None:
         skips_errors = options.skips_errors(settings.get("on_error", "raise"))
-        records = RecordDataset(path_imgrec, path_imgidx, past_damage=skips_errors)
-        dataset = RelabelledDataset(records, path_imglist) if path_imglist else records
+        if "transform" in settings:
+            raise TypeError("ImageDetRecordIter has no argument 'transform'")
+        dataset = open_records(path_imgrec, path_imgidx, path_imglist, past_damage=skips_errors)
         lengths = _label_lengths(dataset, skips_errors)
         if label_width > 0 and lengths != {label_width}:
             raise LabelError(
@@ -193,7 +194,7 @@ class ImageDetRecordIter(ImagePipeline):
 
     def _transforms(
         self, channels: int, size: tuple[int, int], _: bool | None, settings: Mapping[str, Any]
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         if settings.get("aug_seq") == "det_aug_default":
             settings = {**settings, "aug_seq": None}
         own, crop, normalisation = options.split_arguments(
@@ -201,7 +202,7 @@ class ImageDetRecordIter(ImagePipeline):
         )
         # Here a standard deviation of 0 stands for none.
         kept = {k: v for k, v in normalisation.items() if k not in own and (v or "std" not in k)}
-        return DetectionTransform(size, RandomCrop(**crop), **own), kept
+        return DetectionTransform(size, RandomCrop(**crop), **own), kept, {}
 
 
 def _label_lengths(dataset: ImageDataset, skips_errors: bool) -> set[int]:

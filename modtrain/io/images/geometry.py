@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._validation import whole_number
 from ...errors import ShapeError
-from ...recordio.codec import MAX_PIXELS
+from ...recordio.headers import MAX_PIXELS
 from .options import check_range, not_negative
 
 Size = tuple[int, int]
@@ -26,7 +26,7 @@ _REDUCTIONS = (8, 4, 2)
 # In a tiny image, the part of a block that hangs over the edge is too much of the whole.
 _MIN_REDUCED_SIDE = 16
 
-_BY_DIRECTION, _AT_RANDOM = 9, 10
+BY_DIRECTION, AT_RANDOM = 9, 10
 _CROP_ATTEMPTS = 10
 _NO_LIMIT = 1e10
 
@@ -163,7 +163,7 @@ class GeometryAugmenter:
             raise ValueError(f"rotate may not be negative: write {self.rotate % 360} instead")
         if not 0 <= self.fill_value <= 255:
             raise ValueError(f"fill_value must be from 0 to 255, but is {self.fill_value}")
-        if self.inter_method not in (*range(5), _BY_DIRECTION, _AT_RANDOM):
+        if self.inter_method not in (*range(5), BY_DIRECTION, AT_RANDOM):
             raise ValueError(f"inter_method must be 0 to 4, 9 or 10, but is {self.inter_method!r}")
         check_range("random_scale", self.min_random_scale, self.max_random_scale)
         check_range("img_size", max(self.min_img_size, 1), self.max_img_size)
@@ -197,7 +197,7 @@ class GeometryAugmenter:
         if self.resize != -1:
             target = self.resize * size[0] // min(size), self.resize * size[1] // min(size)
             add(ResizeImage(target, self._method(size, target, random)))
-        if self._warps:
+        if self.warps:
             add(self._warp(size, random))
         if self.pad:
             add(
@@ -251,7 +251,7 @@ class GeometryAugmenter:
         return (self.min_crop_size, self.max_crop_size) != (-1, -1)
 
     @cached_property
-    def _warps(self) -> bool:
+    def warps(self) -> bool:
         return (
             max(self.max_rotate_angle, self.rotate, self.max_shear_ratio) > 0
             or self._scales
@@ -293,9 +293,9 @@ class GeometryAugmenter:
         return None
 
     def _method(self, source: Size, target: Size, random: Random) -> int:
-        if self.inter_method == _AT_RANDOM:
+        if self.inter_method == AT_RANDOM:
             return random.randint(NEAREST, LANCZOS)
-        if self.inter_method != _BY_DIRECTION:
+        if self.inter_method != BY_DIRECTION:
             return self.inter_method
         if target[0] > source[0] and target[1] > source[1]:
             return CUBIC

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
+from random import Random
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,19 +14,25 @@ import torch
 from ..._files import StrPath
 from ..._validation import part_of, whole_number
 from ...batch.data_batch import DataBatch, DataDesc
-from ...context import as_context, cpu
-from ...errors import CallOrderError
+from ...context import Context, as_context, cpu
+from ...errors import CallOrderError, LabelError, UnsupportedError
+from ...ndarray import NDArray
+from ...ndarray.interop import as_tensor
 from ..arguments import parsing_strings
 from ..iterator import DataIter, output_type
 from . import options
 from .augment import ColourAugmenter, ImageTransform
-from .datasets import ImageDataset, RecordDataset, RelabelledDataset, class_folders, listed_files
+from .datasets import FileDataset, ImageDataset, open_files, open_records
 from .decode import import_decoders
 from .geometry import GeometryAugmenter
 from .loader import BatchLoader, EpochSampler, SkippedSamples, StagedBatch
+from .mixing import BatchMixer
 from .normaliser import Normaliser
 from .prefetch import Prefetcher
+from .preparation import preparation
+from .rand_augment import RandAugment
 from .to_device import DeviceTransfer
+from .user_transform import UserTransform
 
 
 class ImagePipeline(DataIter):
@@ -34,6 +41,9 @@ class ImagePipeline(DataIter):
     `open_dataset` is told whether bad samples are skipped. It may scan a large file, and so is
     called only once the arguments have been found good.
     """
+
+    classes: list[str] | None
+    """The names of the classes by label, where folders or a `.classes.txt` file give them."""
 
     _loader_type: ClassVar[type[BatchLoader]] = BatchLoader
 
@@ -59,6 +69,7 @@ class ImagePipeline(DataIter):
         context: Any = None,
         on_error: str = "raise",
         reduced_decode: bool | None = None,
+        transform: Callable[[Any], Any] | None = None,
         **augmentation: Any,
     ) -> None:
         super().__init__(whole_number("batch_size", batch_size, 1))
@@ -68,22 +79,39 @@ class ImagePipeline(DataIter):
         depth = whole_number("prefetch_buffer", prefetch_buffer, 1)
         dtype = output_type(dtype, ("float32", "float16", "float64", "uint8"))
         skips_errors = options.skips_errors(on_error)
-        augment, normalisation = self._transforms(
+        augment, normalisation, mixing = self._transforms(
             channels, (height, width), reduced_decode, augmentation
         )
-        normaliser = Normaliser(channels, dtype, **normalisation)
-
-        size = self.batch_size
-        data = DataDesc(data_name, (size, channels, height, width), dtype)
-        label = DataDesc(label_name, (size, label_width) if label_width > 1 else (size,))
-        self.provide_data, self.provide_label = [data], [label]
+        normaliser, mixer = Normaliser(channels, dtype, **normalisation), BatchMixer(**mixing)
         self._gives_lists = isinstance(context, (list, tuple))
         contexts = context if self._gives_lists else [cpu() if context is None else context]
         if not contexts:
             raise ValueError("context must name at least one device, but is empty")
-        self._transfer = DeviceTransfer([as_context(c) for c in contexts], normaliser, data, label)
+        contexts = [as_context(each) for each in contexts]
 
         dataset = open_dataset(skips_errors)
+        self.classes = dataset.classes
+        self._preparation = None if transform else preparation(augment, normaliser)
+        if transform is not None:
+            before = None if augment.is_neutral else augment
+            augment = UserTransform(transform, before, channels, (height, width)).tried(dataset)
+            if augment.gives_floats:
+                normaliser.refuse_floats()
+
+        size = self.batch_size
+        has_labels = not isinstance(dataset, FileDataset) or dataset.has_labels
+        label_shape = (
+            (size, label_width * has_labels) if label_width > 1 or not has_labels else (size,)
+        )
+        data = DataDesc(data_name, (size, channels, height, width), dtype)
+        label = DataDesc(label_name, label_shape)
+        self._mixer = _fitted(mixer, self.classes, data, label)
+        given = DataDesc(label_name, (size, self._mixer.num_classes or 0)) if mixer.mixes else label
+        self.provide_data, self.provide_label = [data], [given] * has_labels
+        augment, self._transfer = self._stages(
+            dataset, contexts, augment, normaliser, (data, label), threads
+        )
+
         part = part_of(len(dataset), num_parts, part_index)
         self.num_samples = part.stop - part.start
         self._loader = self._loader_type(
@@ -125,7 +153,7 @@ class ImagePipeline(DataIter):
         while (batch := self._prefetcher.next()) is not None:
             self._skips.add(batch, len(self._loader.dataset))
             if len(batch.good_rows):
-                self._shards = self._transfer.shards(batch)
+                self._shards = self._finished(batch)
                 return True
         self._skips.report(type(self).__name__)
         return False
@@ -134,7 +162,7 @@ class ImagePipeline(DataIter):
         return self._of_current(lambda shard: shard.data[0])
 
     def getlabel(self) -> Any:
-        return self._of_current(lambda shard: shard.label[0])
+        return self._of_current(lambda shard: shard.label and shard.label[0])
 
     def getindex(self) -> Any:
         return self._of_current(lambda shard: shard.index)
@@ -148,13 +176,53 @@ class ImagePipeline(DataIter):
         size: tuple[int, int],
         reduced: bool | None,
         settings: Mapping[str, Any],
-    ) -> tuple[Any, dict[str, Any]]:
-        """What makes an image's pixels, and the settings that are left for the `Normaliser`."""
-        geometry, colour, normalisation = options.split_arguments(
-            type(self).__name__, settings, GeometryAugmenter, ColourAugmenter, Normaliser
+    ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """What makes an image's pixels, and the settings of the `Normaliser` and `BatchMixer`."""
+        stages = GeometryAugmenter, ColourAugmenter, RandAugment, Normaliser, BatchMixer
+        geometry, colour, policy, normalisation, mixing = options.split_arguments(
+            type(self).__name__, settings, *stages
         )
-        stages = GeometryAugmenter(size, **geometry), ColourAugmenter(channels, **colour)
-        return ImageTransform(*stages, reduced), normalisation
+        transform = ImageTransform(
+            GeometryAugmenter(size, **geometry),
+            ColourAugmenter(channels, **colour),
+            RandAugment(channels, **policy),
+            reduced,
+        )
+        return transform, normalisation, mixing
+
+    def _stages(
+        self,
+        dataset: ImageDataset,
+        contexts: Sequence[Context],
+        augment: Any,
+        normaliser: Normaliser,
+        descs: tuple[DataDesc, DataDesc],
+        threads: int,
+    ) -> tuple[Any, DeviceTransfer]:
+        """What the threads do with each image, and what brings a batch to the devices."""
+        as_floats = isinstance(augment, UserTransform) and augment.gives_floats
+        return augment, DeviceTransfer(contexts, normaliser, *descs, as_floats=as_floats)
+
+    def _finished(self, batch: StagedBatch) -> list[DataBatch]:
+        """A batch's shards: on their devices, mixed, and with their files' names."""
+        mixer, dataset = self._mixer, self._loader.dataset
+        if mixer.mixes:
+            _check_classes(batch, mixer, dataset)
+        shards: list[Any] = self._transfer.shards(batch)
+        self._transfer.look_ahead(self._prefetcher.peek())
+        place = self._loader.seed, self._epoch, self._batches_taken, self._loader.sampler.part.start
+        random = Random(repr(place)) if mixer.mixes or mixer.random_erasing else None
+        positions = iter(batch.positions.tolist())
+        for shard in shards:
+            (images,), (labels,) = shard.data, shard.label
+            if random:
+                mixed = mixer(as_tensor(images), as_tensor(labels), len(images) - shard.pad, random)
+                shard.label = [NDArray(mixed, labels.context)]
+            if isinstance(dataset, FileDataset):
+                shard.paths = list(map(dataset.given_path, islice(positions, len(images))))
+            if not self.provide_label:
+                shard.label = None
+        return shards
 
     def _pin_batches(self, gpu: torch.device | None) -> bool:
         self._transfer.pins_for = gpu
@@ -215,6 +283,31 @@ class ImagePipeline(DataIter):
         return picked if self._gives_lists else picked[0]
 
 
+def _fitted(
+    mixer: BatchMixer, classes: Sequence[str] | None, data: DataDesc, label: DataDesc
+) -> BatchMixer:
+    """`mixer` with its number of classes, if it suits these batches."""
+    if not mixer.mixes:
+        return mixer
+    if len(label.shape) > 1:
+        raise ValueError("mixup and cutmix need one label for each image, which is its class")
+    if mixer.mixup and data.dtype is np.uint8:
+        raise UnsupportedError("dtype='uint8' cannot hold images after mixup")
+    if not (mixer.num_classes or classes):
+        raise ValueError("mixup and cutmix need num_classes, as these images do not name theirs")
+    return replace(mixer, num_classes=mixer.num_classes or len(classes or ()))
+
+
+def _check_classes(batch: StagedBatch, mixer: BatchMixer, dataset: ImageDataset) -> None:
+    rows = batch.good_rows
+    labels = batch.arrays()[1][rows]
+    if (is_odd := ~np.isin(labels, np.arange(mixer.num_classes or 0))).any():
+        raise LabelError(
+            f"{dataset.location(batch.positions[rows[is_odd][0]])}: its label is "
+            f"{labels[is_odd][0]:g}, which is none of the {mixer.num_classes} classes to mix"
+        )
+
+
 class ImageRecordIter(ImagePipeline):
     """Batches of images from a .rec file, decoded and augmented on threads.
 
@@ -236,8 +329,10 @@ class ImageRecordIter(ImagePipeline):
     - values: `mean_r`, `mean_g`, `mean_b`, `mean_a`, the same four of `std_`, `scale`,
       `max_random_contrast`, `max_random_illumination`
 
-    and three more:
+    and these of our own:
 
+    - recipes: `rand_augment`, `random_erasing`, and `mixup` and `cutmix` with `num_classes`
+    - `transform`: a function of Pillow's image, such as one of torchvision's.
     - `context`: the device to put batches on. With a list, `batch_size` rows are shared among the
       devices, and each step yields a list with a `DataBatch` for each.
     - `on_error`: "raise", or "skip" to leave bad samples out and count them in `skipped`.
@@ -256,8 +351,7 @@ class ImageRecordIter(ImagePipeline):
         **settings: Any,
     ) -> None:
         def open_dataset(skips_errors: bool) -> ImageDataset:
-            records = RecordDataset(path_imgrec, path_imgidx, past_damage=skips_errors)
-            return RelabelledDataset(records, path_imglist) if path_imglist else records
+            return open_records(path_imgrec, path_imgidx, path_imglist, past_damage=skips_errors)
 
         super().__init__(open_dataset, data_shape, batch_size, **settings)
 
@@ -270,13 +364,23 @@ class ImageFolderIter(ImagePipeline):
 
     Or `root` is a .lst whose paths start at its own folder. If they start elsewhere, give that
     folder as `root` and the .lst as `path_imglist`.
-    """
 
-    classes: list[str] | None
+    A folder of images without class folders, or a list of paths, gives batches without labels.
+    A batch's `paths` holds each row's file.
+
+    Raises:
+        FormatError: there are no images; or later, one of them is damaged.
+        LabelError: there is a folder that `classes` lacks.
+
+    Example:
+        >>> batches = mx.io.ImageFolderIter("photos/train", (3, 32, 32), 2, resize=32)
+        >>> batches.classes, batches.next().paths
+        (['cat', 'dog'], ['photos/train/cat/0.jpg', 'photos/train/cat/1.jpg'])
+    """
 
     def __init__(
         self,
-        root: StrPath,
+        root: StrPath | Iterable[StrPath],
         data_shape: Sequence[int],
         batch_size: int,
         *,
@@ -285,15 +389,6 @@ class ImageFolderIter(ImagePipeline):
         **settings: Any,
     ) -> None:
         def open_dataset(skips_errors: bool) -> ImageDataset:
-            if not path_imglist and not os.path.isfile(root):
-                files = class_folders(root, classes)
-            elif classes is not None:
-                raise ValueError("classes names folders, but a .lst gives its labels itself")
-            else:
-                files = (
-                    listed_files(path_imglist, root) if path_imglist else listed_files(root, None)
-                )
-            self.classes = files.classes
-            return files
+            return open_files(root, path_imglist, classes)
 
         super().__init__(open_dataset, data_shape, batch_size, **settings)

@@ -16,7 +16,6 @@ import torch
 from ...batch.rows import split_rows
 from ...errors import FormatError, LabelError, ModtrainWarning
 from ..iterator import batch_at
-from .augment import ImageTransform
 from .datasets import SAMPLE_ERRORS, ImageDataset, locate_errors
 from .normaliser import Normaliser
 from .prefetch import Task
@@ -50,9 +49,12 @@ class EpochSampler:
 
 
 class HostBuffers(NamedTuple):
-    """A batch's memory on the host. `images` is NHWC, and uint8 if a device is to normalise it."""
+    """A batch's memory on the host. `images` is NHWC, and uint8 if a device is to normalise it.
 
-    images: torch.Tensor
+    For DALI, it is an array with an object for each image.
+    """
+
+    images: Any
     labels: torch.Tensor
     lighting: torch.Tensor
 
@@ -73,19 +75,29 @@ class StagedBatch:
         rows = range(len(self.ids) - self.pad)
         return np.array([row for row in rows if row not in self.failures], int)
 
-    def rebalance(self, sizes: Sequence[int]) -> list[int]:
-        """Split the good rows evenly over consecutive shards of these sizes; return their pads.
+    def balanced(self, sizes: Sequence[int]) -> tuple[np.ndarray | slice, list[int]]:
+        """The rows that split the good ones evenly over shards of these sizes, and each one's pad.
 
         Each device then trains on the rows that a module would have cut for it from a whole batch.
         """
         good = self.good_rows
         counts = np.array(split_rows(len(good), (1,) * len(sizes)))
+        rows: np.ndarray | slice = slice(None)
         if self.failures or (self.pad and len(sizes) > 1):
             shards = zip(counts.cumsum() - counts, sizes, strict=True)
             rows = np.concatenate([batch_at(good, start, size)[0] for start, size in shards])
-            for array in (*(buffer.numpy() for buffer in self.buffers), self.ids):
+        return rows, (np.array(sizes) - counts).tolist()
+
+    def rebalance(self, sizes: Sequence[int]) -> list[int]:
+        """Put the rows in that order, and return the pads."""
+        rows, pads = self.balanced(sizes)
+        if not isinstance(rows, slice):
+            for array in (*self.arrays(), self.ids, self.positions):
                 array[...] = array[rows]
-        return (np.array(sizes) - counts).tolist()
+        return pads
+
+    def arrays(self) -> list[np.ndarray]:
+        return [each if isinstance(each, np.ndarray) else each.numpy() for each in self.buffers]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +110,8 @@ class BatchLoader:
 
     dataset: ImageDataset
     sampler: EpochSampler
-    augment: ImageTransform
+    augment: Any
+    """An `ImageTransform`, or its like."""
     normaliser: Normaliser
     allocate: Callable[[], HostBuffers]
     batch_size: int
@@ -120,9 +133,10 @@ class BatchLoader:
             yield batch, [partial(self._fill, batch, rows, epoch) for rows in chunks]
 
     def _fill(self, batch: StagedBatch, rows: slice, epoch: int) -> None:
-        images, labels, lighting = (buffer.numpy()[rows] for buffer in batch.buffers)
-        ids, labels = batch.ids[rows], labels.reshape(len(labels), -1)
-        scratch = None if images.dtype == np.uint8 else np.empty(images.shape[1:], np.uint8)
+        images, labels, lighting = (array[rows] for array in batch.arrays())
+        ids, labels = batch.ids[rows], labels if labels.ndim > 1 else labels[:, np.newaxis]
+        normalises = images.dtype.kind == "f" and not getattr(self.augment, "gives_floats", False)
+        scratch = np.empty(images.shape[1:], np.uint8) if normalises else None
         for row, position in enumerate(batch.positions[rows].tolist()):
             random = Random(self.seed << 128 | epoch << 64 | position)
             if self.normaliser.has_lighting:

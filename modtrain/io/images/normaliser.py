@@ -59,6 +59,14 @@ class Normaliser:
     def has_lighting(self) -> bool:
         return bool(self.max_random_contrast or self.max_random_illumination)
 
+    def refuse_floats(self) -> None:
+        """A script's transform gives final values, which leave nothing to do here."""
+        if self.dtype is np.uint8 or not self._is_neutral:
+            raise ValueError(
+                "transform gives floats, which are taken as they are: leave out mean_r/g/b, "
+                "std_r/g/b, scale and dtype='uint8', or have it give uint8 pixels"
+            )
+
     def draw_lighting(self, random: Random) -> tuple[float, float]:
         contrast, illumination = self.max_random_contrast, self.max_random_illumination
         return 1 + random.uniform(-contrast, contrast), random.uniform(-illumination, illumination)

@@ -59,6 +59,13 @@ class Prefetcher(Generic[_Result]):
             futures.pop(0).result()
         return result
 
+    def peek(self) -> _Result | None:
+        """The next job's result, if it is ready and sound."""
+        if not self._ahead:
+            return None
+        result, _, futures = self._ahead[0]
+        return result if all(each.done() and not each.exception() for each in futures) else None
+
     def _top_up(self) -> None:
         if not self._pool.is_alive():
             self._pool = _ThreadPool(self._threads)

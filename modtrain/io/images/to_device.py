@@ -32,7 +32,13 @@ class DeviceTransfer:
     """
 
     def __init__(
-        self, contexts: Sequence[Context], normaliser: Normaliser, data: DataDesc, label: DataDesc
+        self,
+        contexts: Sequence[Context],
+        normaliser: Normaliser,
+        data: DataDesc,
+        label: DataDesc,
+        *,
+        as_floats: bool = False,
     ) -> None:
         self._contexts, self._normaliser = contexts, normaliser
         self._rows = split_rows(data.shape[0], (1,) * len(contexts))
@@ -43,7 +49,7 @@ class DeviceTransfer:
         self.pins_for: torch.device | None = None
         """A GPU to which a module will upload the batches that are made for the CPU."""
         size, channels, height, width = data.shape
-        dtype = normaliser.dtype if self._gpu is None else np.uint8
+        dtype = normaliser.dtype if self._gpu is None or as_floats else np.uint8
         self._buffers: list[tuple[tuple[int, ...], type[np.generic]]] = [
             ((size, height, width, channels), dtype),
             (label.shape, np.float32),
@@ -60,16 +66,19 @@ class DeviceTransfer:
 
     def shards(self, batch: StagedBatch) -> list[DataBatch]:
         shards, start, pads = [], 0, batch.rebalance(self._rows)
-        for context, device, count, pad in zip(
-            self._contexts, self._devices, self._rows, pads, strict=True
-        ):
-            rows = slice(start, start := start + count)
-            images, labels = self._send(HostBuffers(*(b[rows] for b in batch.buffers)), device)
+        for index, (context, pad) in enumerate(zip(self._contexts, pads, strict=True)):
+            rows = slice(start, start := start + self._rows[index])
+            images, labels = self._send(HostBuffers(*(b[rows] for b in batch.buffers)), index)
             data, label = NDArray(images.permute(0, 3, 1, 2), context), NDArray(labels, context)
             shards.append(DataBatch([data], [label], pad, batch.ids[rows]))
         return shards
 
-    def _send(self, shard: HostBuffers, device: torch.device) -> Sequence[torch.Tensor]:
+    def look_ahead(self, batch: StagedBatch | None) -> None:
+        """Told of the batch that comes next, if that is ready."""
+
+    def _send(self, shard: HostBuffers, index: int) -> Sequence[torch.Tensor]:
+        device = self._devices[index]
+
         def upload() -> list[torch.Tensor]:
             pixels, labels, lighting = (each.to(device, non_blocking=True) for each in shard)
             return [self._normaliser.on_device(pixels, lighting, self._constants[device]), labels]

@@ -3,11 +3,12 @@ import base64
 import cv2
 import numpy as np
 import pytest
+from PIL import Image, PngImagePlugin
 
 from modtrain.errors import FormatError
 from modtrain.io import ImageRecordIter
 from modtrain.io.images import decode
-from tests.records import encoded, photo, picture, with_orientation, write_files
+from tests.records import encoded, photo, picture, saved, with_orientation, write_files
 
 # 16 x 16 pixels of C, M, Y, K = 20, 200, 120, 30.
 CMYK = base64.b85decode(
@@ -146,3 +147,54 @@ def test_damage_below_the_crop_is_an_error_in_every_epoch(tmp_path, patch):
 )
 def test_flaws_that_cameras_leave_are_harmless(tmp_path, decoder, content):
     assert np.array_equal(decoded(tmp_path, content, (3, 96, 96)), by_opencv(NOISE))
+
+
+def chunk(kind, content):
+    (info := PngImagePlugin.PngInfo()).add(kind, content)
+    return {"pnginfo": info}
+
+
+RGBA = (200, 100, 50, 64)
+OPAQUE, GREY = (*RGBA[:3], 255), (124, 124, 124, 255)
+ORDINARY = {
+    "png with sRGB": ("RGB", "png", chunk(b"sRGB", b"\0"), OPAQUE),
+    "png with gAMA": ("RGB", "png", chunk(b"gAMA", (45455).to_bytes(4, "big")), OPAQUE),
+    "png, grey with alpha": ("LA", "png", {}, (*GREY[:3], 64)),
+    "png with a transparent colour": ("RGB", "png", {"transparency": RGBA[:3]}, (*RGBA[:3], 0)),
+    "png with a palette": ("P", "png", {}, RGBA),
+    "tiff with alpha": ("RGBA", "tiff", {}, RGBA),
+    "tiff, grey with alpha": ("LA", "tiff", {"compression": "tiff_lzw"}, (*GREY[:3], 64)),
+    "tiff in CMYK": ("CMYK", "tiff", {}, OPAQUE),
+    "tiff of 16 bits": ("I;16", "tiff", {}, GREY),
+    "big tiff": ("RGB", "tiff", {"big_tiff": True}, OPAQUE),
+    "pgm of 16 bits": ("I;16", "ppm", {}, GREY),
+    "webp with alpha": ("RGBA", "webp", {"lossless": True}, RGBA),
+    "gif": ("L", "gif", {}, GREY),
+    "bmp": ("RGB", "bmp", {}, OPAQUE),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_an_ordinary_file_gives_the_colour_that_was_saved(tmp_path, kind, channels):
+    mode, ending, options, colour = ORDINARY[kind]
+    image = Image.new("RGBA", (4, 4), RGBA)
+    if mode == "I;16":
+        image = Image.fromarray(np.full((4, 4), 124 * 257, np.uint16))
+    else:
+        image = image.quantize() if mode == "P" else image.convert(mode)
+    found = decoded(tmp_path, saved(image, ending, **options), (channels, 4, 4))[0, 0]
+    assert tuple(found) == (GREY if channels == 1 else colour)[:channels]
+
+
+@pytest.mark.parametrize("ending", ["png", "tiff", "webp"])
+def test_other_formats_are_turned_upright_too(tmp_path, ending):
+    (turned := Image.Exif())[274], pixels = 6, picture(0, (4, 6, 3))
+    content = saved(Image.fromarray(pixels), ending, exif=turned, lossless=True)
+    assert np.array_equal(decoded(tmp_path, content, (3, 6, 4)), np.rot90(pixels, -1))
+
+
+def test_floats_are_refused_rather_than_clipped(tmp_path):
+    with pytest.raises(FormatError, match="float32, but must have 8 or 16 bits"):
+        decoded(tmp_path, saved(Image.new("F", (4, 4), 0.5), "tiff"), (3, 4, 4))

@@ -53,9 +53,10 @@ def test_classes_fix_the_labels(root):
         labels(root, classes=["cat", "émeu gris"])
 
 
-def test_a_folder_without_classes_is_refused(root):
+def test_a_folder_without_images_is_refused(root):
+    (root / "empty" / "cat").mkdir(parents=True)
     with pytest.raises(FormatError, match="no images in class folders"):
-        labels(root / "cat")
+        labels(root / "empty")
 
 
 def test_a_list_from_another_system_finds_its_files(root, tmp_path):

@@ -110,6 +110,15 @@ class TorchNetworkEngine(NetworkEngine):
     def stepping(self, training: bool | None = None) -> AbstractContextManager[None]:
         return self.live_model.stepping(training)
 
+    def describe(self) -> dict[str, Any]:
+        state = self.live_model.state
+        refs = state.refs
+        return {
+            "state_dict": state.aliases(),
+            "scalars": [name for name in state.params | state.aux if not refs[name][0].tensor.ndim],
+            "constants": {name: refs[name][0].tensor for name in state.saved_constants()},
+        }
+
     def end_step(self) -> None:
         self.live_model.end_step()
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from .._files import read_lines
+from ..._files import StrPath, read_lines
 
 _ENDING = ".classes.txt"
 
@@ -25,3 +25,8 @@ def beside(path: str) -> str | None:
 
 def read(path: str) -> list[str]:
     return [line.strip() for _, line in read_lines(path)]
+
+
+def read_beside(path: StrPath) -> list[str] | None:
+    found = beside(os.fspath(path))
+    return None if found is None else read(found)
