@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 pytest = MODTRAIN_TEST_REQUIRE="$(2) $(REQUIRE)" OMP_NUM_THREADS=1 \
 	.venv/$(1)/bin/python -m pytest -q $(PYTEST_ARGS)
 
-.PHONY: demo environments lint benchmark gpu-report
+.PHONY: demo docs environments lint benchmark gpu-report
 .PHONY: test test-quick test-mxnet test-current test-gpu test-newest test-oldest
 
 demo: .venv/demo/.ready
@@ -30,7 +30,7 @@ test-mxnet: .venv/mxnet/.ready
 	$(call pytest,mxnet,mxnet dali) -m "not gpu"
 
 test-current: .venv/current/.ready
-	$(call pytest,current,dali jax model_zoo) -m "not gpu and not once"
+	$(call pytest,current,dali jax model_zoo onnx) -m "not gpu and not once"
 
 # On real GPUs if these environments' PyTorch sees any, and else on simulated ones.
 test-gpu: environments
@@ -58,6 +58,11 @@ lint: .venv/current/.ready
 	.venv/current/bin/ruff format --check .
 	.venv/current/bin/mypy
 	.venv/current/bin/lint-imports
+
+# A missing docstring or a broken link is a warning, and a warning fails.
+docs: .venv/current/.ready
+	.venv/current/bin/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+	@echo "Open build/site/index.html"
 
 benchmark: environments
 	.venv/current/bin/python benchmarks/fit.py --published --torch-compile
