@@ -9,7 +9,7 @@ from modtrain.cli import main
 from modtrain.errors import FormatError, ModtrainWarning, UnsupportedError
 from tests.photos import TWO, epoch, write_photos
 
-pytestmark = pytest.mark.dali
+pytestmark = [pytest.mark.dali, pytest.mark.cpu_only("no module takes part")]
 
 SHAPE = (3, 24, 32)
 WINDOWS = {"random_resized_crop": True, "min_random_area": 0.2, "max_aspect_ratio": 0.3}
@@ -140,7 +140,7 @@ def test_what_it_lacks_is_named(root, setting):
 
 
 @pytest.mark.gpu(count=2, waits=True)
-@pytest.mark.filterwarnings("ignore:decoding on the CPU")
+@pytest.mark.filterwarnings("error::modtrain.errors.ModtrainWarning")
 def test_each_gpu_gets_its_shard(root):
     gpus, mixing = [mx.gpu(0), mx.gpu(1)], {"mixup": 1, "cutmix": 1, "random_erasing": 0.5}
     dalis, native = both(root, context=gpus, **mixing)
@@ -148,3 +148,16 @@ def test_each_gpu_gets_its_shard(root):
     np.testing.assert_allclose(found[1], expected[1], atol=1e-6)
     assert np.abs(found[0] - expected[0]).mean() < 2  # A GPU decodes colour otherwise.
     assert [shard.data[0].context for shard in dalis.next()] == gpus
+
+
+@pytest.mark.gpu(waits=True)
+def test_if_the_gpus_decoder_cannot_be_had_the_cpus_serves(root, dali, monkeypatch):
+    def decoder(*args, device, decode=dali.fn.decoders.image, **kwargs):
+        if device == "mixed":
+            raise RuntimeError("nvJPEG is missing")
+        return decode(*args, device=device, **kwargs)
+
+    monkeypatch.setattr(dali.fn.decoders, "image", decoder)
+    with pytest.warns(ModtrainWarning, match="decoding on the CPU.*nvJPEG is missing"):
+        found, expected = map(epoch, both(root, context=mx.gpu(0)))
+    np.testing.assert_equal(found, expected)

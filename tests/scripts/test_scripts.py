@@ -67,8 +67,14 @@ def assert_same_arrays(found, expected):
         np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-4 * scale, err_msg=name)
 
 
+def marks_of(script):
+    """Of Gluon's, the classifier alone uses names that depend on NumPy's version."""
+    is_once = script.startswith("gluon") and script != "gluon_classifier"
+    return [pytest.mark.dali] * ("dali" in script) + [pytest.mark.once] * is_once
+
+
 @pytest.mark.parametrize(
-    "script", [pytest.param(s, marks=[pytest.mark.dali] * ("dali" in s)) for s in SCRIPTS]
+    "script", [pytest.param(script, marks=marks_of(script)) for script in SCRIPTS]
 )
 def test_a_script_logs_and_learns_what_it_does_under_mxnet(script, tmp_path_factory):
     ours, theirs = tmp_path_factory.mktemp("modtrain"), tmp_path_factory.mktemp("mxnet")
@@ -80,6 +86,7 @@ def test_a_script_logs_and_learns_what_it_does_under_mxnet(script, tmp_path_fact
 
 
 @pytest.mark.dali
+@pytest.mark.once
 def test_a_gluon_resnet_under_horovods_calls_trains_on_two_workers_as_on_one(tmp_path_factory):
     alone, together = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("together")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

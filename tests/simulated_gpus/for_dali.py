@@ -49,6 +49,11 @@ class TensorListGPU(TensorGPU):
     def __len__(self):
         return len(self._on_cpu)
 
+    def __getitem__(self, row):
+        sample, stream = self._on_cpu[row], self._stream
+        buffer = memory.place(torch.tensor(np.array(sample)), stream.gpu, home=stream)
+        return TensorGPU(sample, buffer, stream)
+
     def as_tensor(self):
         return TensorGPU(self._on_cpu.as_tensor(), self._buffer, self._stream)
 
@@ -106,6 +111,7 @@ def _without_a_gpu(start):
         self.simulated_buffers = {}
         start(*given.args, **given.kwargs)
 
+    run.__signature__ = signature  # `pipeline_def` reads it.
     return run
 
 

@@ -53,6 +53,8 @@ def _dispatch(op, args, kwargs):
         return _from_python(args[0])
     if op.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags:
         return op(*args, **kwargs)
+    if name == "is_set_to":  # It compares addresses, on the host.
+        return op(*args, **kwargs)
     operands = list(tensors_in(*args, *kwargs.values()))
     gpus = {gpu_of(tensor) for tensor in operands}
     if name in ("copy_", "_foreach_copy_") and len(gpus) > 1:

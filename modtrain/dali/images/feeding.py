@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -59,14 +60,13 @@ class PipelineTransfer(DeviceTransfer):
         try:
             if self._running is not batch:
                 self._start(batch)
-            self._running = None
-            self._images = [self._collect(index) for index in range(len(self._rows))]
-        except RuntimeError as error:
-            self._pipelines, self._running = {}, None  # DALI's are of no use after an error.
+            with self._in_use() as pipelines:
+                self._images = [self._collect(pipelines, n) for n in range(len(self._rows))]
+        except Exception as error:
             self._name_the_damaged(batch)
             if self._has_worked or set(self._decodes_on) == {_HOST}:
                 raise
-            cause = str(error).strip().splitlines()[-1]
+            cause = " ".join(str(error).split())[:300]
             message = f"decoding on the CPU, as DALI failed to set up on the GPU: {cause}"
             warnings.warn(message, ModtrainWarning, stacklevel=2)
             self._decodes_on = [_HOST] * len(self._rows)
@@ -83,41 +83,41 @@ class PipelineTransfer(DeviceTransfer):
         device = self._devices[index]
         return [_cuda.to_device(each, device) for each in (self._images[index], shard.labels)]
 
+    @contextmanager
+    def _in_use(self) -> Iterator[dict[int, Any]]:
+        """After an error or Ctrl-C they may be out of step with the labels, and are built anew."""
+        pipelines, self._pipelines, self._running = self._pipelines, {}, None
+        yield pipelines
+        self._pipelines = pipelines
+
     def _start(self, batch: StagedBatch) -> None:
         if self._running is not None:  # The iterator has moved elsewhere.
-            self._discard()
+            with suppress(RuntimeError), self._in_use() as pipelines:
+                for pipeline in pipelines.values():
+                    pipeline.share_outputs()
+                    pipeline.release_outputs()
         samples = batch.buffers.images[batch.balanced(self._rows)[0], 0]
-        for index, own in enumerate(np.split(samples, np.cumsum(self._rows)[:-1])):
-            if len(own):
-                pipeline = self._pipelines.get(index) or self._build(index, own[0])
-                for name in own[0]:
-                    values = [inputs[name] for inputs in own]
-                    pipeline.feed_input(name, values if name == "file" else np.stack(values))
-                pipeline.schedule_run()
-        self._running = batch
+        with self._in_use() as pipelines:
+            for index, own in enumerate(np.split(samples, np.cumsum(self._rows)[:-1])):
+                if len(own):
+                    pipelines[index] = pipelines.get(index) or self._build(index, own[0])
+                    _run(pipelines[index], own)
+            self._running = batch
 
-    def _discard(self) -> None:
-        try:
-            for pipeline in self._pipelines.values():
-                pipeline.share_outputs()
-                pipeline.release_outputs()
-        except RuntimeError:  # It is raised again if that batch is ever asked for.
-            self._pipelines = {}
-
-    def _collect(self, index: int) -> torch.Tensor:
+    def _collect(self, pipelines: dict[int, Any], index: int) -> torch.Tensor:
         shape = (self._rows[index], *self._inputs.size, self._inputs.channels)
         if not self._rows[index]:
             return torch.from_numpy(np.empty(shape, self._data.dtype))
-        pipeline, device = self._pipelines[index], self._decodes_on[index]
-        images = to_torch(pipeline.share_outputs()[0], shape, device, self.pins_for)
-        pipeline.release_outputs()
+        (output,) = pipelines[index].share_outputs()
+        images = to_torch(output, shape, self._decodes_on[index], self.pins_for)
+        pipelines[index].release_outputs()
         return images
 
     def _build(self, index: int, sample: Inputs) -> Any:
         from .graph import images
 
         device = self._decodes_on[index]
-        self._pipelines[index] = pipeline = images(
+        pipeline = images(
             self._inputs,
             self._normaliser,
             sorted(sample),
@@ -135,3 +135,10 @@ class PipelineTransfer(DeviceTransfer):
             encoded = self._dataset.read(position).encoded
             with locate_errors(self._dataset, position):
                 EncodedImage(encoded, self._inputs.channels).pixels()
+
+
+def _run(pipeline: Any, samples: np.ndarray) -> None:
+    for name in samples[0]:
+        values = [inputs[name] for inputs in samples]
+        pipeline.feed_input(name, values if name == "file" else np.stack(values))
+    pipeline.schedule_run()
