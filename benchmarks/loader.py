@@ -23,7 +23,12 @@ from pathlib import Path
 import loader_contenders
 from loader_contenders import BATCH_SIZE
 
-PACKAGES = {"modtrain": "modtrain", "mxnet": "mxnet", "dali": "nvidia.dali"}
+PACKAGES = {
+    "modtrain": "modtrain",
+    "mxnet": "mxnet",
+    "dali": "nvidia.dali",
+    "image_iter": "nvidia.dali",
+}
 WIDTH, HEIGHT, QUALITY = 500, 375, 90
 DISTINCT_IMAGES = 256
 

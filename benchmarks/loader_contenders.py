@@ -16,14 +16,21 @@ MEAN, STD = (123.68, 116.78, 103.94), (58.39, 57.12, 57.38)
 def modtrain(rec, idx, threads):
     import modtrain
 
-    batches = _endless(_record_iter(modtrain, rec, idx, threads))
+    batches = _endless(_record_iter(modtrain.io.ImageRecordIter, rec, idx, threads))
+    return lambda count: all(itertools.islice(batches, count))
+
+
+def image_iter(rec, idx, threads):
+    import modtrain
+
+    batches = _endless(_record_iter(modtrain.dali.ImageIter, rec, idx, threads))
     return lambda count: all(itertools.islice(batches, count))
 
 
 def mxnet(rec, idx, threads):
     from modtrain._optional import import_mxnet
 
-    batches = _endless(_record_iter(import_mxnet(), rec, idx, threads))
+    batches = _endless(_record_iter(import_mxnet().io.ImageRecordIter, rec, idx, threads))
 
     def read(count):
         for batch in itertools.islice(batches, count):
@@ -60,8 +67,8 @@ def dali(rec, idx, threads):
     return read
 
 
-def _record_iter(library, rec, idx, threads):
-    return library.io.ImageRecordIter(
+def _record_iter(kind, rec, idx, threads):
+    return kind(
         path_imgrec=rec,
         path_imgidx=idx,
         data_shape=(3, SIDE, SIDE),

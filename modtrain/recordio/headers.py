@@ -1,6 +1,7 @@
 """What an image's header says, before any memory is taken for its pixels.
 
-Pillow reads it. A JPEG's segments alone are scanned here, as the fast path edits one of them.
+Pillow reads it, but for the two kinds that fill record files and have a fast path: a JPEG, one of
+whose segments that path edits, and a bare PNG, which is decoded sooner than Pillow has opened it.
 """
 
 import io
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 MAX_PIXELS = 2**27
 
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 
 # Ours for Pillow's names. Some of its other formats start programs.
 _FORMATS = {
@@ -60,14 +62,25 @@ class Header(NamedTuple):
 def read_header(encoded: bytes) -> Header:
     """The header of an image, whose size is within the limits."""
     if encoded.startswith(JPEG_START):
-        with damage_named(encoded, "the JPEG header"):
+        try:
             return _checked(_jpeg(encoded), len(encoded))
+        except (struct.error, LookupError):
+            raise _damaged(encoded, "the JPEG header is broken") from None
+    if is_bare_png(encoded):
+        columns, rows = struct.unpack_from(">II", encoded, len(_PNG_START))
+        return _checked(Header("PNG", rows, columns), len(encoded))
     # Pillow opens neither TIFF nor PNM in every type of pixel that OpenCV decodes for `mx.image`.
     if encoded.startswith((b"II*\0", b"MM\0*")):
         with damage_named(encoded, "the TIFF header"):
             tags = _tags(encoded)
             return _checked(Header("TIFF", tags[_HEIGHT_TAG], tags[_WIDTH_TAG]), len(encoded))
     return open_image(b"Pf" + encoded[2:] if encoded.startswith(b"PF") else encoded)[0]
+
+
+def is_bare_png(encoded: bytes) -> bool:
+    """Whether it has 8 bits of grey or RGB, and no chunk between its header and its pixels."""
+    is_plain = encoded[24:26] in (b"\x08\x00", b"\x08\x02") and encoded[37:41] == b"IDAT"
+    return is_plain and encoded.startswith(_PNG_START)
 
 
 def open_image(encoded: bytes) -> "tuple[Header, Image]":
@@ -103,9 +116,11 @@ def damage_named(encoded: bytes, part: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f" ({error})" if str(error) else ""
-        raise FormatError(
-            f"its {len(encoded)} bytes are a damaged image: {part} is broken{cause}"
-        ) from None
+        raise _damaged(encoded, f"{part} is broken{cause}") from None
+
+
+def _damaged(encoded: bytes, cause: str) -> FormatError:
+    return FormatError(f"its {len(encoded)} bytes are a damaged image: {cause}")
 
 
 def _checked(header: Header, length: int) -> Header:

@@ -1,6 +1,6 @@
 """Decoding an image to uint8 pixels, and telling a damaged JPEG from one with harmless flaws.
 
-Grey and colour JPEGs have a fast path. Pillow reads all else.
+Grey and colour JPEGs have a fast path, and so do bare PNGs. Pillow reads all else.
 """
 
 import importlib
@@ -17,6 +17,7 @@ from ...recordio.headers import (
     JPEG_START,
     Header,
     damage_named,
+    is_bare_png,
     open_image,
     openers,
     read_header,
@@ -58,10 +59,8 @@ class EncodedImage:
         jpeg = read_header(encoded) if encoded.startswith(JPEG_START) else None
         self._jpeg = jpeg if jpeg and jpeg.components in (1, 3) else None
         if self._jpeg is None:
-            header, image = open_image(encoded)
+            header, self._pixels = _decode_whole(encoded, channels)
             self.header = jpeg or header
-            with damage_named(encoded, f"the {header.format} data"):
-                self._pixels = _upright_pixels(image, channels)
             self.size = self._pixels.shape[0], self._pixels.shape[1]
         else:
             self.header = header = self._jpeg
@@ -88,6 +87,15 @@ def import_decoders() -> None:
         importlib.import_module(name)
     openers()
     strict_decoder()
+
+
+def _decode_whole(encoded: bytes, channels: int) -> tuple[Header, np.ndarray]:
+    if is_bare_png(encoded):
+        pixels = _with_opencv(encoded, grey=channels == 1, reduction=1)
+        return Header("PNG", *pixels.shape[:2]), _with_alpha(pixels) if channels == 4 else pixels
+    header, image = open_image(encoded)
+    with damage_named(encoded, f"the {header.format} data"):
+        return header, _upright_pixels(image, channels)
 
 
 def _upright_pixels(image: Any, channels: int) -> np.ndarray:
