@@ -157,9 +157,8 @@ class DetRandomCropAug(_RandomWindow):
                 and is_kept.any()
             ):
                 kept = label[is_kept]
-                kept[:, 1:5] = (inside[is_kept] - window[[0, 1, 0, 1]]) / (
-                    (w / width, h / height) * 2
-                )
+                corner, extent = _pairs(kept, window[:2], (w / width, h / height))
+                kept[:, 1:5] = ((kept[:, 1:5] - corner) / extent).clip(0, 1)
                 return fixed_crop(src, x, y, w, h), kept
         return src, label
 
@@ -203,10 +202,19 @@ class DetRandomPadAug(_RandomWindow):
                 continue
             y, x = random.randint(0, h - height), random.randint(0, w - width)
             label = label.copy()
-            label[:, 1:5] = (label[:, 1:5] * ((width, height) * 2) + (x, y) * 2) / ((w, h) * 2)
+            size, corner, canvas = _pairs(label, (width, height), (x, y), (w, h))
+            label[:, 1:5] = (label[:, 1:5] * size + corner) / canvas
             sides = y, h - y - height, x, w - x - width
             return copyMakeBorder(src, *sides, values=self.pad_val), label
         return src, label
+
+
+def _pairs(label: np.ndarray, *pairs: Any) -> np.ndarray:
+    """Each (x, y) for both corners of a box, in the label's type.
+
+    Anchors often overlap two objects equally, and then the last bit decides which they are given.
+    """
+    return np.tile(np.array(pairs, np.result_type(label, np.float32)), 2)
 
 
 def CreateMultiRandCropAugmenter(
