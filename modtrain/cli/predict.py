@@ -93,6 +93,13 @@ def _preparation(saved: SavedModel, arguments: argparse.Namespace) -> dict[str, 
             "an image iterator, or went through a transform. Give --image-shape, --rgb-mean and "
             "--rgb-std, and any --resize."
         )
+    if arguments.rgb_mean or arguments.rgb_std:
+        settings.pop("dtype", None)
+    elif arguments.model and settings.get("dtype") == "uint8":
+        raise ValueError(
+            f"the model of '{saved.path}' took bytes, so it normalised them itself, which timm's "
+            "do not. Give its --rgb-mean and --rgb-std."
+        )
     if arguments.rgb_std:
         settings.pop("scale", None)
     for kind, values in (("mean", arguments.rgb_mean), ("std", arguments.rgb_std)):

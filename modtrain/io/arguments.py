@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., None])
 
 # What an argument's name holds if its value is text.
-_TEXTUAL = ("path", "csv", "name", "delimiter", "decimal")
+_TEXTUAL = ("path", "root", "csv", "name", "delimiter", "decimal")
 
 
 def parsing_strings(constructor: F) -> F:

@@ -165,6 +165,14 @@ def test_predict_builds_a_named_timm_model(tmp_path, capsys):
     assert "is not of timm's test_resnet" in capsys.readouterr().err
 
 
+def test_a_model_that_normalised_its_own_bytes_is_not_taken_for_timms(tmp_path, capsys):
+    photos = write_photos(tmp_path / "photos", {"a": 1})
+    described = {"model": {"preparation": {"data_shape": SHAPE, "dtype": "uint8"}}}
+    save_file({}, model := tmp_path / "own.safetensors", {"modtrain": json.dumps(described)})
+    assert command("predict", model, photos, "--model", "resnet18") == 2
+    assert "normalised them itself" in capsys.readouterr().err
+
+
 def test_inspect_describes_a_checkpoint(symbol, capsys):
     assert command("inspect", symbol.run / "step-00000006.safetensors") == 0
     printed = capsys.readouterr().out

@@ -76,8 +76,9 @@ class ImageIter(ImagePipeline):
         self._verifies = settings.get("on_error") == "skip"
 
         def open_dataset(skips_errors: bool) -> ImageDataset:
-            if path_imgrec is None:
-                return open_files(root or [], path_imglist, classes)
+            if root is not None:
+                return open_files(root, path_imglist, classes)
+            assert path_imgrec is not None
             return open_records(path_imgrec, path_imgidx, path_imglist, past_damage=skips_errors)
 
         super().__init__(open_dataset, data_shape, batch_size, **settings)

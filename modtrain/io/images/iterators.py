@@ -100,11 +100,9 @@ class ImagePipeline(DataIter):
 
         size = self.batch_size
         has_labels = not isinstance(dataset, FileDataset) or dataset.has_labels
-        label_shape = (
-            (size, label_width * has_labels) if label_width > 1 or not has_labels else (size,)
-        )
+        columns = label_width if has_labels else 0
         data = DataDesc(data_name, (size, channels, height, width), dtype)
-        label = DataDesc(label_name, label_shape)
+        label = DataDesc(label_name, (size,) if columns == 1 else (size, columns))
         self._mixer = _fitted(mixer, self.classes, data, label)
         given = DataDesc(label_name, (size, self._mixer.num_classes or 0)) if mixer.mixes else label
         self.provide_data, self.provide_label = [data], [given] * has_labels

@@ -86,7 +86,7 @@ class PrefetchingIter(WholeBatchIter):
 
     @property
     def default_bucket_key(self) -> Any:
-        """That of the first iterator inside it that has one."""
+        """That of the first iterator inside it."""
         return self.iters[0].default_bucket_key
 
     def __len__(self) -> int:
