@@ -27,7 +27,7 @@ test-quick: .venv/mxnet/.ready
 	$(call pytest,mxnet,mxnet) -m "not gpu" tests/module tests/training tests/parallel
 
 test-mxnet: .venv/mxnet/.ready
-	$(call pytest,mxnet,mxnet dali) -m "not gpu"
+	$(call pytest,mxnet,mxnet dali) -m "not gpu and (once or mxnet or not pytorch_models)"
 
 test-current: .venv/current/.ready
 	$(call pytest,current,dali jax model_zoo onnx) -m "not gpu and not once"

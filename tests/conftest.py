@@ -49,6 +49,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.is_relative_to(Path(__file__).parent / "engine" / "torch" / "nn"):
+            item.add_marker("pytorch_models")
         for name, available in AVAILABLE.items():
             if name in item.fixturenames:
                 item.add_marker(name)
