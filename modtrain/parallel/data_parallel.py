@@ -379,12 +379,14 @@ class DataParallel:
     @contextmanager
     def aux_averaged(self, process_group: ProcessGroup) -> Iterator[None]:
         """`average_aux`, and after `with`, each device has its own statistics again."""
-        own = self._read_aux()
-        try:
+        with self.engine.in_call():
+            own = self._read_aux()
             self.average_aux(process_group)
+        try:
             yield
         finally:
-            self._write_aux(own)
+            with self.engine.in_call():
+                self._write_aux(own)
 
     def set_loss_scale(self, scale: Tensor) -> None:
         """Have backward passes start from this factor, for float16."""
@@ -646,6 +648,7 @@ class DataParallel:
 
     def _write_aux(self, values: Sequence[Mapping[str, Tensor]]) -> None:
         with self.engine.stepping():
+            self.engine.wait()
             for replica, own in zip(self.replicas, values, strict=True):
                 replica.load_states(own)
             self.engine.show_weights()
