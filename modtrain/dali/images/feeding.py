@@ -66,7 +66,7 @@ class PipelineTransfer(DeviceTransfer):
             self._name_the_damaged(batch)
             if self._has_worked or set(self._decodes_on) == {_HOST}:
                 raise
-            cause = " ".join(str(error).split())[:300]
+            cause = " ".join(str(error).split())  # Whole, as DALI may put a traceback first.
             message = f"decoding on the CPU, as DALI failed to set up on the GPU: {cause}"
             warnings.warn(message, ModtrainWarning, stacklevel=2)
             self._decodes_on = [_HOST] * len(self._rows)
