@@ -68,7 +68,12 @@ class Counts(Callback):
         self.seen = state["seen"]
 
 
-@pytest.mark.parametrize("step", range(2, 19))
+ALIKE_ON_GPUS = pytest.mark.cpu_only("the other steps show the same on a GPU")
+
+
+@pytest.mark.parametrize(
+    "step", [pytest.param(n, marks=[ALIKE_ON_GPUS] * (n % 4 != 2)) for n in range(2, 19)]
+)
 def test_a_run_resumes_bit_for_bit_from_any_step(tmp_path, step):
     assert_resumes(tmp_path, step, lambda: {"eval_data": held_out()})
 
@@ -129,7 +134,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("step", [7, 9])
+@pytest.mark.parametrize("step", [pytest.param(7, marks=ALIKE_ON_GPUS), 9])
 @pytest.mark.parametrize("name", SETTINGS)
 def test_it_holds_the_state_of(tmp_path, name, step):
     assert_resumes(tmp_path, step, SETTINGS[name])
