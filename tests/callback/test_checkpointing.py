@@ -74,6 +74,7 @@ ALIKE_ON_GPUS = pytest.mark.cpu_only("the other steps show the same on a GPU")
 @pytest.mark.parametrize(
     "step", [pytest.param(n, marks=[ALIKE_ON_GPUS] * (n % 4 != 2)) for n in range(2, 19)]
 )
+@pytest.mark.once
 def test_a_run_resumes_bit_for_bit_from_any_step(tmp_path, step):
     assert_resumes(tmp_path, step, lambda: {"eval_data": held_out()})
 

@@ -29,6 +29,7 @@ def assert_like_one_device(workers):
         torch.testing.assert_close(worker["unlabelled"], model.state_dict(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.once
 def test_synchronised_batch_norm_over_uneven_workers_is_one_devices(tmp_path):
     assert_like_one_device(torchrun("synchronised", tmp_path, "cpu", of="scale_jobs"))
 

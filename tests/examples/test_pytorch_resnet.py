@@ -16,6 +16,8 @@ import modtrain as mx
 from tests.examples.folders import importing_from, logged
 from tests.examples.scripts import EXAMPLES, ROOT, arguments
 
+pytestmark = pytest.mark.pytorch_models
+
 IMAGES = 499  # In each part. A prime, so that nothing divides it.
 SMALL = "--arch resnet18 --crop-size 32 --resize 32 --min-area 0.8 --batch-size 32 --workers 0"
 NARROW = f"{SMALL} --width 8 --lr 0.4"

@@ -68,8 +68,9 @@ def assert_same_arrays(found, expected):
 
 
 def marks_of(script):
-    """Of Gluon's, the classifier alone uses names that depend on NumPy's version."""
-    is_once = script.startswith("gluon") and script != "gluon_classifier"
+    """Of the slow ones, Gluon's classifier alone also runs with the current NumPy."""
+    is_slow = script.startswith("gluon") or script in ("fine_tune", "language_model")
+    is_once = is_slow and script != "gluon_classifier"
     return [pytest.mark.dali] * ("dali" in script) + [pytest.mark.once] * is_once
 
 

@@ -247,7 +247,12 @@ def test_what_only_some_versions_of_pytorch_trace_applies(function):
     assert assert_same_runs({5: f"net.extra.forward = {function}"}, 9).was_a_graph(5)
 
 
-@pytest.mark.parametrize("seed", range(6))
+ALIKE_ON_GPUS = pytest.mark.cpu_only("the other seeds show the same on a GPU")
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=ALIKE_ON_GPUS) for n in range(2, 6))]
+)
 def test_any_edits_at_any_steps(seed):
     draw = random.Random(seed)
     edits = {step: draw.choice(EDITS) for step in draw.sample(range(4, 30), 4)}
