@@ -93,7 +93,8 @@ def test_ten_times_the_records_take_the_same_memory_but_for_the_index(tmp_path):
     peak(4)  # Imports and caches.
     # A record has 3,000 bytes, and a list of Python tuples alone would take 120 for each.
     # With fewer records, the tuples that Python keeps for reuse would count for as much.
-    assert (peak(10_000) - peak(1000)) / 9000 < 100
+    # The table of `weakref.finalize`, which earlier tests fill, may be rebuilt in one run of two.
+    assert (min(peak(10_000), peak(10_000)) - peak(1000)) / 9000 < 100
 
 
 @pytest.mark.parametrize("threads", [1, 3])
