@@ -115,6 +115,11 @@ class DataParallelExecutorGroup(DataParallel):
             for name, value in values.items():
                 arrays[name][:] = value.numpy()
 
+    def read_params(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """Copies of the parameters and the mean auxiliary states, in types that MXNet has."""
+        params, aux = (self.engine.as_mxnet_has(kind) for kind in self.named_arrays())
+        return params, aux
+
     def set_params(
         self,
         arg_params: Mapping[str, Any],
@@ -126,7 +131,7 @@ class DataParallelExecutorGroup(DataParallel):
             arguments.check_known(arg_params, self.arg_names, "parameter")
             arguments.check_known(aux_params, self.aux_names, "auxiliary state")
         args = arguments.select(arg_params, self.param_names)
-        self.write_params(args, arguments.select(aux_params, self.aux_names))
+        self.weights.write(args, arguments.select(aux_params, self.aux_names))
 
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
         """Copies of each state: joined along its first axis, or one for each device."""
@@ -292,7 +297,7 @@ class DataParallelExecutorGroup(DataParallel):
 
     def broadcast_params(self) -> None:
         """Give every device the first one's parameters."""
-        self.share_weights()
+        self.weights.broadcast()
 
     def _states(self) -> list[list[torch.Tensor]]:
         return [[executor.inputs[name] for executor in self.execs] for name in self.state_names]

@@ -433,7 +433,10 @@ class Module(BaseModule):
         try:
             model = self._exec_group
             # As in a validation, all devices have the same statistics.
-            with self._param_update.average.applied(model), model.aux_averaged(SINGLE_PROCESS):
+            with (
+                self._param_update.average.applied(model),
+                model.weights.aux_averaged(SINGLE_PROCESS),
+            ):
                 yield
         finally:
             self._is_averaged = was_averaged

@@ -11,8 +11,8 @@ from ..engine.network import NetworkEngine
 from ..errors import ModtrainWarning, ParameterError, UnsupportedError
 from ..initializer import Uniform, initialize
 from ..ndarray import NDArray
-from ..parallel.data_parallel import check_shapes
 from ..parallel.scatter_gather import Tensors
+from ..parallel.weights import check_shapes
 from .arguments import listed, select
 from .executor_group import DataParallelExecutorGroup
 

@@ -85,7 +85,7 @@ class ModelAverage:
         for held, given in zip(self._held(model), values, strict=False):
             for name, value in given.items():
                 held[name].copy_(value)
-        model.share_weights()
+        model.weights.broadcast()
 
 
 def _usable(averages: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:

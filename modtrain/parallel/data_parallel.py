@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import random
 from .._cuda import to_device
-from .._distributed import SINGLE_PROCESS, ProcessGroup, has_default_group
+from .._distributed import SINGLE_PROCESS, has_default_group
 from ..batch.data_batch import DataDesc
 from ..batch.normalise import Batch, InputSpec, is_array, read_batch
 from ..batch.rows import count_rows, shard_shapes, split_rows
@@ -22,9 +22,9 @@ from ..engine.base import DeviceExecutor, Engine
 from ..engine.losses import no_scalar
 from ..engine.network import NetworkEngine
 from ..engine.network_executor import unwrapped
-from ..engine.replica import FlatArrays, GradientSinks, Replica, lay_out, layout_of, mean_of
+from ..engine.replica import GradientSinks, Replica
 from ..engine.transfer import fill
-from ..errors import CallOrderError, LabelError, ParameterError, ShapeError
+from ..errors import CallOrderError, LabelError, ShapeError
 from ..metric.loss_parts import LossParts
 from ..ndarray.interop import as_tensor
 from ..symbol.rows import RowAxis
@@ -44,6 +44,7 @@ from .filler import Filler
 from .label_check import LabelCheck
 from .loss_placement import LossPlacer
 from .scatter_gather import BatchSplit, Tensors, unpack
+from .weights import ReplicatedWeights
 
 
 class PassHook(Protocol):
@@ -141,6 +142,7 @@ class DataParallel:
         self.bound_descs, self.bound_rows, self.batch_size = (data, labels), rows, sum(rows)
         self.devices = [replica.device for replica in self.replicas]
         self.communicator = shared.communicator if shared else Communicator(self.devices)
+        self.weights = ReplicatedWeights(self.engine, self.replicas, self.communicator)
         self.row_flow = self.execs[0].plan.rows
         self.split = cache.split((False, [(0, [desc.shape for desc in (*data, *labels)])]))
         """Of the last batch, or else of the bound one."""
@@ -309,84 +311,9 @@ class DataParallel:
     # Parameters and state
 
     def named_arrays(self, *, on_host: bool = True) -> tuple[Tensors, Tensors]:
-        """The first device's parameters themselves, and the mean of the auxiliary states.
-
-        They are `on_host`, or else where they lie and as a checkpoint stores them.
-        """
-        with self.engine.stepping():
-            self.engine.wait()
-            self.label_check.settle()
-            params = self.replicas[0].params.on_host() if on_host else self.replicas[0].params
-            aux = mean_of(self._read_aux(), self.engine.aux_names)
-        stored = (lambda _, shard: shard) if on_host else self.engine.as_stored
-        return {name: stored(name, params[name]) for name in self.param_names}, aux
-
-    def read_params(self) -> tuple[Tensors, Tensors]:
-        """Copies of `named_arrays`, in types that MXNet has."""
-        params, aux = (self.engine.as_mxnet_has(kind) for kind in self.named_arrays())
-        return params, aux
-
-    def write_params(self, params: Tensors, aux: Tensors) -> None:
-        """Copy these values to every device: all of them or, if one does not fit, none."""
-        with self.engine.stepping():
-            check_shapes(params, self.replicas[0].params)
-            check_shapes(aux, self.replicas[0].aux)
-            self.engine.wait()
-            held = [kind for replica in self.replicas for kind in (replica.params, replica.aux)]
-            live = {tensor.untyped_storage() for kind in held for tensor in kind.buffers}
-            # A value may be a live array that an earlier copy would overwrite.
-            given = [
-                {name: v.clone() if v.untyped_storage() in live else v for name, v in kind.items()}
-                for kind in (params, aux)
-            ]
-            for own, values in zip(held, given * len(self.replicas), strict=True):
-                for name, value in values.items():
-                    own[name].copy_(value)
-            self.engine.show_weights()
-
-    def share_weights(self) -> None:
-        """The first device's have changed: give them to the others, and to the user's model."""
-        self.engine.send_weights(self.communicator.broadcast)
-        self.engine.show_weights()
-
-    def sync_params(self, communicator: Communicator) -> None:
-        """Give every process the parameters and auxiliary states of rank 0."""
-        if (process_group := communicator.process_group).size == 1:
-            return
-        with self.engine.stepping():
-            first = self.replicas[0]
-            kinds = [first.aux] if first.shards else [first.params, first.aux]
-            models = process_group.all_gather_object(list(map(layout_of, kinds)))
-            if odd := [rank for rank, model in enumerate(models) if model != models[0]]:
-                raise ParameterError(f"worker {odd[0]} has another model, or engine, than worker 0")
-            self.engine.wait()
-            for buffer in (buffer for kind in kinds for buffer in kind.buffers):
-                process_group.broadcast(values := buffer.contiguous())
-                buffer.copy_(values)
-            for replica in self.replicas[1:]:
-                replica.load_states(first.aux)
-                for own, buffer in zip(replica.params.buffers, first.params.buffers, strict=True):
-                    own.copy_(buffer)
-            self.engine.show_weights()
-
-    def average_aux(self, process_group: ProcessGroup) -> None:
-        """Give every device of every process the mean of their BatchNorm statistics."""
-        if len(self.replicas) > 1 or process_group.size > 1:
-            everyones = process_group.all_gather_object(self._read_aux())
-            mean = mean_of([each for some in everyones for each in some])
-            self._write_aux([mean] * len(self.replicas))
-
-    @contextmanager
-    def aux_averaged(self, process_group: ProcessGroup) -> Iterator[None]:
-        """`average_aux`, and after `with`, each device has its own statistics again."""
-        with self.engine.in_call():
-            own = self._read_aux()
-            self.average_aux(process_group)
-        try:
-            yield
-        finally:
-            with self.engine.in_call():
-                self._write_aux(own)
+        """`weights.read`, which raises if a GPU has yet to tell of a wrong label."""
+        self.label_check.settle()
+        return self.weights.read(self.param_names, on_host=on_host)
 
     def set_loss_scale(self, scale: Tensor) -> None:
         """Have backward passes start from this factor, for float16."""
@@ -410,10 +337,7 @@ class DataParallel:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up the `state_dict` of as many devices."""
-        self._write_aux(
-            [self._by_name(own) if torch.is_tensor(own) else own for own in state["aux"]]
-        )
-        self.engine.note_loaded_states()
+        self.weights.load_aux(state["aux"])
         self.replicas[0].has_live_arrays |= state.get("is_watched", False)
         if (
             (network := self._network)
@@ -436,7 +360,6 @@ class DataParallel:
 
     def load_executors_state_dict(self, progress: Sequence[Any]) -> None:
         """Take up `executors_state_dict`."""
-        """Take up where its executors stood in a checkpoint."""
         for device, bound in enumerate(progress):
             for shapes, own in bound:
                 # Another engine has nothing to go on from, and other inputs may not fit.
@@ -638,34 +561,3 @@ class DataParallel:
         if self._last_pass is None:
             raise CallOrderError("there are no outputs yet: call forward() first")
         return self.split
-
-    def _read_aux(self) -> list[Tensors]:
-        """Copies on the host, for each device."""
-        with self.engine.stepping():
-            self.engine.wait()
-            held = [replica.aux.on_host() for replica in self.replicas]
-        return [{name: state.clone() for name, state in own.items()} for own in held]
-
-    def _write_aux(self, values: Sequence[Mapping[str, Tensor]]) -> None:
-        with self.engine.stepping():
-            self.engine.wait()
-            for replica, own in zip(self.replicas, values, strict=True):
-                replica.load_states(own)
-            self.engine.show_weights()
-
-    def _by_name(self, flat: Tensor) -> FlatArrays:
-        """A device's states, from the flat buffer in which version 1 of the format has them."""
-        held, engine = self.replicas[0].aux, self.engine
-        shapes = {n: tuple(held[n].shape) for n in held if n not in engine.optional_states}
-        return FlatArrays(lay_out(shapes, engine.strides, {}), flat.device, [flat])
-
-
-def check_shapes(values: Mapping[str, Tensor], held: Mapping[str, Tensor]) -> None:
-    for name, value in values.items():
-        if value.shape != held[name].shape:
-            raise ShapeError(
-                f"'{name}' was given with shape {tuple(value.shape)}, but the model needs "
-                f"{tuple(held[name].shape)}. To fine-tune with a new last layer, pass "
-                "drop_last_layer=True. To start another layer afresh, leave it out and "
-                "pass allow_missing=True."
-            )

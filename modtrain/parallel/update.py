@@ -106,7 +106,7 @@ class ParameterUpdate:
             rows = 0 if model.engine.averages_loss else model.batch_size
             self._loss_scale = DynamicLossScale(_FIRST_SCALE / 2 ** rows.bit_length())
             model.set_loss_scale(self._loss_scale.scale)
-        model.sync_params(self.communicator)
+        model.weights.broadcast_from_rank_0(self.communicator.process_group)
 
     def step(self, model: DataParallel) -> None:
         """Reduce the devices' gradients, and update the weights if this batch completes a step."""
@@ -192,8 +192,8 @@ class ParameterUpdate:
 
             # Where the rule adds noise, each process has drawn its own.
             if getattr(update.optimizer, "_is_random", False):
-                model.sync_params(update.communicator)
-            model.share_weights()
+                model.weights.broadcast_from_rank_0(update.communicator.process_group)
+            model.weights.broadcast()
 
             if decay:
                 update.average.add(model, decay)
@@ -260,7 +260,7 @@ class ParameterUpdate:
     def restart(self, model: DataParallel) -> None:
         """Begin a run from no gradients, and from the same parameters in all processes."""
         self._reducer.restart()
-        model.sync_params(self.communicator)
+        model.weights.broadcast_from_rank_0(self.communicator.process_group)
 
     def reconfigured(
         self,

@@ -134,7 +134,7 @@ class Checkpointer:
         workers = list(map(thaw, self._process_group.all_gather_object(freeze(of_this_worker))))
         with ExitStack() as stack:
             for part in parts:
-                stack.enter_context(part.model.aux_averaged(self._process_group))
+                stack.enter_context(part.model.weights.aux_averaged(self._process_group))
             args, aux = module._named_arrays(on_host=False)
         optimizers = [part.update.state_dict(part.model) for part in parts]
         for number, state in enumerate(optimizers):

@@ -305,13 +305,13 @@ class Trainer:
             for part in self._module._model_parts():
                 if part.update.options.ema:
                     stack.enter_context(part.averaged())
-                stack.enter_context(part.model.aux_averaged(self._process_group))
+                stack.enter_context(part.model.weights.aux_averaged(self._process_group))
             yield
 
     def _average_aux(self) -> None:
         """Give every device the mean of their BatchNorm statistics."""
         for part in self._module._model_parts():
-            part.model.average_aux(self._process_group)
+            part.model.weights.average_aux(self._process_group)
         self._module._round_trip_params()
 
     def _call_batch_end(self, batch: Batch | None) -> None:
