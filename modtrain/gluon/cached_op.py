@@ -20,7 +20,7 @@ from ..context import Context
 from ..engine.base import ExecutionMode
 from ..ndarray import NDArray
 from ..ndarray.array import operand, recorded
-from ..ndarray.running import unshared
+from ..ndarray.running import unshared, warn_of_own_statistics
 from ..ndarray.tape import Scope, modes
 from ..symbol import Symbol
 from ..symbol.executor import predicting_layers
@@ -91,6 +91,8 @@ class CachedOp:
         if key not in self._programs:
             graph = predicting_layers(self.graph, strict=False) if key[1] else self.graph
             self._programs[key] = lower(graph, training=any(key))
+            if modes.is_training and self._programs[key].synchronised_states():
+                warn_of_own_statistics()
         return self._programs[key]
 
     def _run(

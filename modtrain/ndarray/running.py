@@ -1,5 +1,6 @@
 """Running one operator on tensors at once, in the modes that autograd has set."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import _mixed_precision
-from ..errors import ShapeError
+from ..errors import ModtrainWarning, ShapeError
 from ..ops import OPERATORS, LossHead, Operator, Source
 from ..ops.base import predicting
+from ..ops.batch_norm import BatchNorm
 from ..ops.casts import Cast
 from ..ops.custom import Custom
 from .tape import Scope, modes
@@ -36,6 +38,9 @@ def run(
     except ShapeError as error:
         raise ShapeError(f"in {op.name}: {error}") from error.__cause__
 
+    if isinstance(op, BatchNorm) and op.is_synchronised and op.running and modes.is_training:
+        warn_of_own_statistics()
+
     if isinstance(op, Source):
         results = op.forward(shapes[0] or (1,), device)
     elif isinstance(op, Custom):
@@ -59,6 +64,16 @@ def run(
         return outputs, None
     states = [tensors[op.inputs.index(name)] for name in op.running]
     return outputs, partial(_move_statistics, states, statistics, list(op.running.values()))
+
+
+def warn_of_own_statistics() -> None:
+    """MXNet's call would return at once, and its result wait for the other devices' calls."""
+    warnings.warn(
+        "a SyncBatchNorm that is called on arrays normalises by their rows alone, and not by those "
+        "of the other devices. To pool them, train with Module(block, loss=..., context=[...]).",
+        ModtrainWarning,
+        stacklevel=1,  # One place, so that Python shows it once.
+    )
 
 
 def _move_statistics(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops import LossHead, Operator, Source
+from ..ops.batch_norm import BatchNorm
 from ..ops.custom import Custom
 from .base import SymbolGraph
 from .graph import Entry, Node, walk
@@ -62,6 +63,15 @@ class Program:
         moves = [node in visited for node in self.nodes if node.op for _ in node.op.running]
         rates = [1 - momentum for _, momentum in self.running]
         return [rate * move for rate, move in zip(rates, moves, strict=True)] if moves else rates
+
+    def synchronised_states(self, *, every_layer: bool = False) -> set[str]:
+        """The running statistics of the BatchNorm layers that pool the rows of all devices."""
+        return {
+            node.named_inputs()[key].name
+            for node in self.nodes
+            if isinstance(node.op, BatchNorm) and (every_layer or node.op.is_synchronised)
+            for key in node.op.running
+        }
 
 
 def lower(symbol: SymbolGraph, *, training: bool) -> Program:

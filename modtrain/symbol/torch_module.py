@@ -55,6 +55,11 @@ class SymbolModule(nn.Module):
     def extra_repr(self) -> str:
         return f"{', '.join(self.data_names)} -> {', '.join(self._symbol.list_outputs())}"
 
+    def _synchronised_buffers(self, *, every_layer: bool) -> set[str]:
+        """The attributes that hold `Program.synchronised_states`."""
+        states = self._programs[True].synchronised_states(every_layer=every_layer)
+        return {self._attributes[name] for name in states if name in self._attributes}
+
     def _keep(self, name: str, value: Tensor, *, is_state: bool, is_trained: bool) -> None:
         attribute = name.replace(".", "_")
         while hasattr(self, attribute):

@@ -1,10 +1,13 @@
 """A hybrid block in a `Module`, against Gluon's own loop."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import modtrain as mx
 from modtrain import gluon, nd
+from modtrain.errors import ModtrainWarning
 from tests.gluon.networks import IMAGES, LABELS, convnet, ready, train, values
 from tests.oracle import assert_alike, plain
 
@@ -129,3 +132,35 @@ def test_the_last_layer_can_be_left_out_of_a_load(tmp_path):
 def test_a_block_that_has_no_graph_is_refused():
     with pytest.raises(TypeError, match="a Sequential has none"):
         mx.mod.Module(gluon.nn.Sequential(), loss="mse")
+
+
+def with_norm(norm):
+    net = gluon.nn.HybridSequential(prefix="net_")
+    with net.name_scope():
+        net.add(gluon.nn.Conv2D(16, 3, use_bias=False), norm(prefix="norm_"), gluon.nn.Dense(4))
+    return ready(mx, net)
+
+
+@pytest.mark.usefixtures("traced_early")
+@pytest.mark.parametrize("workload", [(1, 3), (1, 0)], ids=str)
+@pytest.mark.parametrize("asked_of", ["the layer", "the module"])
+def test_synchronised_batch_norm_trains_on_two_devices_as_plain_does_on_one(asked_of, workload):
+    whole = with_norm(gluon.nn.BatchNorm)
+    expected = train(mx, whole, gluon.Trainer(whole.collect_params(), "sgd", SETTINGS), 6)
+    of_layer = asked_of == "the layer"
+    synchronised = partial(gluon.contrib.nn.SyncBatchNorm, num_devices=2)
+    split = with_norm(synchronised if of_layer else gluon.nn.BatchNorm)
+    options = {"context": TWO, "work_load_list": workload, "sync_batch_norm": not of_layer}
+    module = mx.mod.Module(split, loss=gluon.loss.SoftmaxCELoss(), **options)
+    module.fit(batches(), num_epoch=6, optimizer_params=SETTINGS)
+    assert_alike(plain(values(split)), plain(expected))
+
+
+@pytest.mark.parametrize("hybridize", [False, True])
+def test_synchronised_batch_norm_on_arrays_warns_in_training_alone(hybridize, recwarn):
+    net = with_norm(partial(gluon.contrib.nn.SyncBatchNorm, num_devices=2))
+    net.hybridize(hybridize)
+    net(nd.array(IMAGES))
+    assert not [each for each in recwarn if each.category is ModtrainWarning]
+    with pytest.warns(ModtrainWarning, match="their rows alone.*Module"), mx.autograd.record():
+        net(nd.array(IMAGES))

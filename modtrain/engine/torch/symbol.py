@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 from ..._torch_private import compiled
-from ...ops.batch_norm import BatchNorm
 from ...symbol import Symbol, load_json
 from ...symbol.lowering import Program, lower
 from ..base import DeviceExecutor
@@ -26,10 +25,10 @@ class TorchEngine(SymbolEngine):
         self.tuning = Tuning(compile, precision, self.compile_function)
         self.scales_loss = precision == "float16"
         self.programs = {mode: lower(self.symbol, training=mode) for mode in (False, True)}
-        nodes = self.programs[True].nodes
-        self._batch_norms = [
-            (n, n.op) for n in nodes if isinstance(n.op, BatchNorm) and n.op.running
-        ]
+        self._synchronised_states = {
+            every: self.programs[True].synchronised_states(every_layer=every)
+            for every in (False, True)
+        }
 
     def bind(
         self, replica: Replica, plan: ShapePlan, grad_req: Mapping[str, str], *, usual: bool
@@ -38,16 +37,11 @@ class TorchEngine(SymbolEngine):
 
     @property
     def syncs_batch_norm(self) -> bool:
-        return any(self.syncs_every_batch_norm or op.is_synchronised for _, op in self._batch_norms)
+        return bool(self.synchronised_states)
 
     @property
     def synchronised_states(self) -> Collection[str]:
-        return {
-            node.named_inputs()[key].name
-            for node, op in self._batch_norms
-            if self.syncs_every_batch_norm or op.is_synchronised
-            for key in op.running
-        }
+        return self._synchronised_states[self.syncs_every_batch_norm]
 
     def join_buckets(self, first: Any, bucket: str) -> None:
         super().join_buckets(first, bucket)

@@ -73,7 +73,7 @@ class TorchNetworkEngine(NetworkEngine):
         )
         self.tuning = Tuning(compile, precision, self.compile_function)
         self.scales_loss = precision == "float16"
-        self._synchronised: tuple[Any, list[nn.Module]] = None, []
+        self._synchronised: tuple[Any, dict[nn.Module, set[str]]] = None, {}
 
     def device(self, context: Context) -> torch.device:
         device = super().device(context)
@@ -133,8 +133,8 @@ class TorchNetworkEngine(NetworkEngine):
 
     @property
     def synchronised_states(self) -> Collection[str]:
-        layers, states = set(self._synchronised_layers()), self.live_model.state.aux
-        return {name for name, refs in states.items() if refs[0].owner in layers}
+        layers, states = self._synchronised_layers(), self.live_model.state.aux
+        return {name for name, (ref, *_) in states.items() if ref.key in layers.get(ref.owner, ())}
 
     def in_threads(self) -> AbstractContextManager[None]:
         return in_threads(self.live_model.state)
@@ -265,7 +265,7 @@ class TorchNetworkEngine(NetworkEngine):
             self.objective.term(returned, inputs, form)
         return finder.has_found
 
-    def _synchronised_layers(self) -> list[nn.Module]:
+    def _synchronised_layers(self) -> dict[nn.Module, set[str]]:
         state = self.live_model.state
         if self._synchronised[0] != (key := (state.revision, self.syncs_every_batch_norm)):
             self._synchronised = key, synchronised_layers(state.modules, every_layer=key[1])

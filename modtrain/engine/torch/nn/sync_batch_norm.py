@@ -1,6 +1,6 @@
 """Having a PyTorch model's BatchNorm layers take their statistics over all devices and workers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,15 +14,25 @@ from torch.overrides import TorchFunctionMode
 from ...._sync_batch_norm import Statistics, normalised, statistics
 from ...._torch_private import is_batch_norm
 from ....errors import UnsupportedError
+from ....symbol.torch_module import SymbolModule
 
 
-def synchronised_layers(modules: Sequence[nn.Module], *, every_layer: bool) -> list[nn.Module]:
-    is_wanted = is_batch_norm if every_layer else lambda layer: isinstance(layer, nn.SyncBatchNorm)
-    return list(filter(is_wanted, modules))
+def synchronised_layers(
+    modules: Sequence[nn.Module], *, every_layer: bool
+) -> dict[nn.Module, set[str]]:
+    """Each with the buffers that hold its statistics. A symbol's module may have many layers'."""
+    found = {}
+    for module in modules:
+        if isinstance(module, SymbolModule):
+            if buffers := module._synchronised_buffers(every_layer=every_layer):
+                found[module] = buffers
+        elif is_batch_norm(module) if every_layer else isinstance(module, nn.SyncBatchNorm):
+            found[module] = {name for name, _ in module.named_buffers(recurse=False)}
+    return found
 
 
 @contextmanager
-def synchronising(layers: Sequence[nn.Module]) -> Iterator[None]:
+def synchronising(layers: Collection[nn.Module]) -> Iterator[None]:
     """Within `with`, they run their own `forward`, and its `batch_norm` is ours."""
     with ExitStack() as stack:
         stack.enter_context(without_pytorchs_collectives(layers))
@@ -39,7 +49,7 @@ def synchronising(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def without_pytorchs_collectives(layers: Sequence[nn.Module]) -> Iterator[None]:
+def without_pytorchs_collectives(layers: Collection[nn.Module]) -> Iterator[None]:
     """`nn.SyncBatchNorm` would call its own, which need GPUs and one device for each process."""
     own = nn.SyncBatchNorm.forward
     try:
