@@ -82,4 +82,5 @@ benchmark: environments
 .venv/%/.ready: requirements/%.txt requirements/common.txt pyproject.toml
 	$(PYTHON) -m venv .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --no-compile --requirement $< --editable .
+	cp tests/quick_start.pth .venv/$*/lib/python3*/site-packages/
 	touch $@

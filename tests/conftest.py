@@ -3,6 +3,7 @@
 `MODTRAIN_TEST_REQUIRE=mxnet,dali` turns a missing package from a skip into a failure.
 """
 
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -56,6 +57,11 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(name)
             if item.get_closest_marker(name) and not available:
                 item.add_marker(pytest.mark.skip(reason=f"needs {name}"))
+
+
+def pytest_collection_finish():
+    # Or each full collection would go through all that has been imported.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
