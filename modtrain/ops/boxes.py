@@ -37,14 +37,16 @@ def decoded(offsets: Tensor, anchors: Tensor) -> Tensor:
 
 def overlaps(first: Tensor, second: Tensor) -> Tensor:
     """The intersection over union of each of the `first` corner boxes with each of the `second`."""
-    first, second = first.unsqueeze(-2), second.unsqueeze(-3)
+    # Edge by edge, as kernels are slow on a last axis of two.
+    ones, others = first.movedim(-1, 0).contiguous(), second.movedim(-1, 0).contiguous()
+    ones, others = ones.unsqueeze(-1), others.unsqueeze(-2)
 
-    def area(low: Tensor, high: Tensor) -> Tensor:
-        width, height = (high - low).relu().unbind(-1)
-        return width * height
+    def area(left: Tensor, top: Tensor, right: Tensor, bottom: Tensor) -> Tensor:
+        return (right - left).relu() * (bottom - top).relu()
 
-    shared = area(first[..., :2].maximum(second[..., :2]), first[..., 2:].minimum(second[..., 2:]))
-    union = area(*first.chunk(2, -1)) + area(*second.chunk(2, -1)) - shared
+    edges = list(zip(ones.unbind(), others.unbind(), strict=True))
+    shared = area(*[a.maximum(b) for a, b in edges[:2]], *[a.minimum(b) for a, b in edges[2:]])
+    union = area(*ones.unbind()) + area(*others.unbind()) - shared
     return torch.where(shared > 0, shared / union, 0)
 
 

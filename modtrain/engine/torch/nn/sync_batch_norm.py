@@ -21,7 +21,7 @@ def synchronised_layers(
     modules: Sequence[nn.Module], *, every_layer: bool
 ) -> dict[nn.Module, set[str]]:
     """Each with the buffers that hold its statistics. A symbol's module may have many layers'."""
-    found = {}
+    found: dict[nn.Module, set[str]] = {}
     for module in modules:
         if isinstance(module, SymbolModule):
             if buffers := module._synchronised_buffers(every_layer=every_layer):
