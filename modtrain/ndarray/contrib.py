@@ -7,6 +7,7 @@ import torch
 from ..errors import ShapeError
 from ..ops.calls import functions
 from .array import NDArray, apply_operator
+from .updates import adamw_update, multi_adamw_update
 
 
 def _test(data: NDArray, test: Callable[[torch.Tensor], torch.Tensor]) -> NDArray:
@@ -37,5 +38,6 @@ def boolean_mask(data: NDArray, index: NDArray, axis: int = 0) -> NDArray:
 
 _functions = functions(apply_operator, __name__, "_contrib_")
 
-__all__ = sorted([*_functions, "boolean_mask", "isfinite", "isinf", "isnan"])
+__all__ = ["adamw_update", "boolean_mask", "isfinite", "isinf", "isnan", "multi_adamw_update"]
+__all__ = sorted([*__all__, *_functions])
 globals().update(_functions)

@@ -3,6 +3,8 @@
 Each changes its states in place, and gives the new weight or writes it to `out`.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from .array import NDArray, apply_operator
@@ -47,6 +49,61 @@ def adam_update(
     mean[:] = beta1 * mean + (1 - beta1) * grad
     var[:] = beta2 * var + (1 - beta2) * grad * grad
     return step.result(weight - lr * mean / (var**0.5 + epsilon))
+
+
+def adamw_update(
+    weight: NDArray,
+    grad: NDArray,
+    mean: NDArray,
+    var: NDArray,
+    rescale_grad: NDArray | float,
+    lr: float,
+    eta: float,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    wd: float = 0,
+    **options: Any,
+) -> NDArray:
+    """`weight - eta * (lr * Adam's direction + wd * weight)`, without the bias correction.
+
+    A `rescale_grad` of 0, infinity or NaN, as after an overflow, changes nothing.
+    """
+    scale = rescale_grad.asscalar() if isinstance(rescale_grad, NDArray) else rescale_grad
+    step = _Step(float(scale), **options)
+    if not (scale and math.isfinite(scale)):
+        return step.result(weight.copy())
+    grad = step.limited(step.scaled(grad))
+    mean[:] = beta1 * mean + (1 - beta1) * grad
+    var[:] = beta2 * var + (1 - beta2) * grad * grad
+    return step.result(weight - eta * (lr * mean / (var**0.5 + epsilon) + wd * weight))
+
+
+def multi_adamw_update(
+    weights: Sequence[NDArray],
+    grads: Sequence[NDArray],
+    mean: Sequence[NDArray],
+    var: Sequence[NDArray],
+    rescale_grad: NDArray | float,
+    lrs: Sequence[float],
+    wds: Sequence[float],
+    etas: Sequence[float],
+    out: Sequence[NDArray | None] | None = None,
+    size: int = 0,
+    **options: Any,
+) -> list[NDArray]:
+    """`adamw_update` on several weights.
+
+    Args:
+        weights, grads, mean, var, lrs, wds, etas, out: lists with one entry for each.
+        rescale_grad: one for all.
+        size: has no effect.
+    """
+    each = zip(weights, grads, mean, var, lrs, etas, wds, out or [None] * len(weights), strict=True)
+    return [
+        adamw_update(weight, grad, first, second, rescale_grad, lr, eta, wd=wd, out=to, **options)
+        for weight, grad, first, second, lr, eta, wd, to in each
+    ]
 
 
 class _Step:

@@ -141,6 +141,21 @@ def test_update_steps_are_mxnets(mxnet, name, states, settings):
     np.testing.assert_allclose(stepped(mx.nd), stepped(mxnet.nd), rtol=1e-6)
 
 
+@pytest.mark.parametrize("scale", [0.5, 0, np.inf, np.nan])
+def test_adamw_steps_are_mxnets(mxnet, scale):
+    def stepped(nd):
+        weights, means, variances = ([nd.array([1, 2, 3]) * n for n in (1, 2, 3)] for _ in "wmv")
+        grads, shared = [nd.array([4, 1, -1]) for _ in weights], {"clip_gradient": 1, "beta1": 0.7}
+        one, others = zip(*[(e[0], e[1:]) for e in (weights, grads, means, variances)], strict=True)
+        rescale = nd.array([scale])
+        nd.contrib.adamw_update(*one, rescale, 0.1, 0.5, wd=0.3, out=one[0], **shared)
+        rates = {"lrs": [0.1, 1], "wds": [0.3, 0], "etas": [0.5, 0.2]}
+        nd.contrib.multi_adamw_update(*others, rescale, **rates, out=others[0], **shared)
+        return [each.asnumpy() for each in (*weights, *means, *variances)]
+
+    np.testing.assert_allclose(stepped(mx.nd), stepped(mxnet.nd), rtol=1e-6)
+
+
 def test_mx_random_draws_arrays_too():
     assert mx.random.uniform(shape=(2, 3), ctx=mx.cpu(1)).context == mx.cpu(1)
     assert mx.random.randn(2, 3, loc=5, scale=0).asnumpy().tolist() == [[5] * 3] * 2
