@@ -10,6 +10,9 @@ from .errors import ModtrainWarning
 T = TypeVar("T")
 C = TypeVar("C", bound=type)
 
+# By their base, so that `mx.registry` reaches the same ones.
+_CLASSES: dict[type, dict[str, Any]] = {}
+
 
 class Registry(Generic[T]):
     """The subclasses of `base` that can be asked for by name, in any case."""
@@ -17,7 +20,7 @@ class Registry(Generic[T]):
     def __init__(self, base: type[T], kind: str) -> None:
         self._base = base
         self._kind = kind
-        self.classes: dict[str, type[T]] = {}
+        self.classes: dict[str, type[T]] = _CLASSES.setdefault(base, {})
 
     def register(self, klass: C, name: str | None = None) -> C:
         if self._base not in getattr(klass, "__mro__", ()):

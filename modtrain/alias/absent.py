@@ -9,6 +9,7 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 from ..errors import UnsupportedError
+from .internals import attributes_of, internals_of
 from .names import INNER_FILES, counterpart, is_mxnet_module, mxnet_names, parent_of
 
 
@@ -101,6 +102,8 @@ def _module_lookup(path: str, module: ModuleType) -> Callable[[str], Any]:
     own_lookup = vars(module).get("__getattr__")
 
     def lookup(name: str) -> Any:
+        if name in (internals := internals_of(module.__name__)):
+            return internals[name]
         if is_mxnet_module(f"{path}.{name}"):
             return ours_or_stand_in(f"{path}.{name}")
         if name in mxnet_names()[path]:
@@ -121,6 +124,8 @@ def _module_lookup(path: str, module: ModuleType) -> Callable[[str], Any]:
 
 def _method_lookup(path: str) -> Callable[[object, str], Any]:
     def lookup(self: object, name: str) -> Any:
+        if name in (internals := attributes_of(self)):
+            return internals[name]
         if name in mxnet_names()[path] and not hasattr(type(self), name):
             raise _absent(f"{path}.{name}")
         return object.__getattribute__(self, name)  # Raises Python's own error again.

@@ -6,12 +6,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .internals import internals_of
+
 # Files whose names MXNet's packages hand on. Ours are laid out otherwise.
 INNER_FILES = tuple(
     f"mxnet.{package}.{file}"
     for package, files in {
         "contrib.amp": "amp",
         "gluon": "block parameter trainer",
+        "gluon.contrib.cnn": "conv_layers",
+        "gluon.contrib.data": "sampler",
         "gluon.contrib.nn": "basic_layers",
         "gluon.data": "dataloader dataset sampler",
         "gluon.data.vision": "datasets",
@@ -51,7 +55,8 @@ def counterpart(path: str) -> Any:
         return sys.modules["modtrain"]
     parent, _, name = _SECOND_NAMES.get(path, path).rpartition(".")
     owner = counterpart(parent)
-    found = getattr(owner, "__dict__", {}).get(name)
+    names = getattr(owner, "__dict__", {})
+    found = names.get(name, internals_of(names.get("__name__", "")).get(name))
     if isinstance(found, ModuleType) and found.__name__ == path:
         return None  # A stand-in, which Python put there on importing it.
     return owner if found is None and path in INNER_FILES else found

@@ -36,6 +36,10 @@ class DeferredInitializationError(CallOrderError):
     """A parameter was read that gets its shape, and then its values, in the first forward pass."""
 
 
+class _NoValuesError(CallOrderError, ValueError):
+    """From `reset_ctx`, MXNet raises a `ValueError`, which GluonCV catches."""
+
+
 class _Pending(NamedTuple):
     """What `initialize` was told before the shape was known."""
 
@@ -177,17 +181,7 @@ class Parameter:
 
     def data(self, ctx: Any = None) -> NDArray:
         """The live array on `ctx`; by default the only one, or that on the current context."""
-        arrays = self.list_data()
-        if ctx is None and len(arrays) == 1:
-            return arrays[0]
-        context = as_context(ctx)
-        for array in arrays:
-            if array._context is context or array._context == context:
-                return array
-        raise DeviceError(
-            f"parameter '{self.name}' is on {self.list_ctx()}, and not on {context}. Move the "
-            "input with as_in_context, or the parameter with reset_ctx."
-        )
+        return self._check_and_get(self._data, ctx)
 
     def list_data(self) -> list[NDArray]:
         """The live array on each context."""
@@ -201,7 +195,7 @@ class Parameter:
 
     def grad(self, ctx: Any = None) -> NDArray:
         """The live gradient of `data(ctx)`."""
-        return self._gradient_of(self.data(ctx))
+        return self._gradient_of(self._check_and_get(self._data, ctx))
 
     def list_grad(self) -> list[NDArray]:
         """The live gradient on each context."""
@@ -246,6 +240,19 @@ class Parameter:
             self._hold([_on(context, array, self._dtype) for context, array in pairs])
 
     # These have MXNet's private names, as libraries on top of Gluon call them.
+
+    def _check_and_get(self, arrays: list[NDArray] | None, ctx: Any) -> NDArray:
+        arrays = arrays or self.list_data()  # That raises.
+        if ctx is None and len(arrays) == 1:
+            return arrays[0]
+        context = as_context(ctx)
+        for array in arrays:
+            if array._context is context or array._context == context:
+                return array
+        raise DeviceError(
+            f"parameter '{self.name}' is on {self.list_ctx()}, and not on {context}. Move the "
+            "input with as_in_context, or the parameter with reset_ctx."
+        )
 
     def _finish_deferred_init(self) -> None:
         if (pending := self._deferred_init) is None:
@@ -298,7 +305,7 @@ class Parameter:
 
     def _pending(self) -> _Pending:
         if self._deferred_init is None:
-            raise CallOrderError(
+            raise _NoValuesError(
                 f"parameter '{self.name}' has no values: call initialize() on its block, or load "
                 "them. A block's `params` leaves out its children's; collect_params() has all."
             )

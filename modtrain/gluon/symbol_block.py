@@ -102,11 +102,13 @@ class SymbolBlock(HybridBlock):
         )
         shared: Any = self._params._shared or {}
         for name in (name for name in names if name not in inputs):
+            init = attrs.get(name, {}).get("__init__")
             settings = {
                 "grad_req": "null" if name in states else "write",
                 "shape": shapes[name] or None,
                 "dtype": types[name] or np.float32,
-                "init": attrs.get(name, {}).get("__init__"),
+                # GluonCV gives operators an initializer object, of which only the repr is left.
+                "init": None if str(init).startswith("<") else init,
                 "allow_deferred_init": True,
             }
             self.params.get(name, **({} if name in shared else settings))

@@ -21,14 +21,19 @@ _TRIES = 10
 
 def resize_to(src: NDArray, size: Size, interp: int) -> NDArray:
     """As `imresize`, where `interp` may also be 9, by the direction, or 10, at random."""
+    return imresize(src, size[0], size[1], interpolation(interp, size_of(src), size))
+
+
+def interpolation(interp: int, before: Size, after: Size) -> int:
+    """OpenCV's method that `interp` stands for, between these sizes."""
     if interp == _AT_RANDOM:
-        interp = random.randint(0, _LANCZOS)
-    elif interp == _BY_DIRECTION:
-        growth = [new - old for new, old in zip(size, size_of(src), strict=True)]
-        interp = _CUBIC if min(growth) > 0 else _AREA if max(growth) < 0 else _LINEAR
-    elif interp not in range(_LANCZOS + 1):
+        return random.randint(0, _LANCZOS)
+    if interp == _BY_DIRECTION:
+        growth = [new - old for new, old in zip(after, before, strict=True)]
+        return _CUBIC if min(growth) > 0 else _AREA if max(growth) < 0 else _LINEAR
+    if interp not in range(_LANCZOS + 1):
         raise ValueError(f"interp must be from 0 to 4, or 9 or 10, but is {interp!r}")
-    return imresize(src, size[0], size[1], interp)
+    return interp
 
 
 def resize_short(src: NDArray, size: int, interp: int = 2) -> NDArray:

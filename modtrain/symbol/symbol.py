@@ -211,13 +211,14 @@ def apply_operator(
     /,
     *args: Any,
     name: str | None = None,
-    attr: Mapping[str, str] | None = None,
+    attr: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Symbol:
     """A new node for the operator of that name or alias."""
     cls = OPERATORS[operator]
     inputs, attrs = sort_arguments(cls, args, kwargs, Symbol)
-    attrs = stored_attrs(attrs | scoped_attrs(attr))
+    # Unlike a variable, an operator takes any value in MXNet, and keeps its text.
+    attrs = stored_attrs(attrs | scoped_attrs({k: str(v) for k, v in (attr or {}).items()}))
     op = cls.parse(attrs)
     given = {
         key: _only_output(value, f"{op.name}'s input '{key}'")

@@ -10,7 +10,7 @@ from modtrain.alias.absent import StandIn
 from modtrain.errors import UnsupportedError
 
 USES = {
-    "gluon.contrib.rnn.LSTMPCell": lambda: mx.gluon.contrib.rnn.LSTMPCell(3, 2),
+    "gluon.contrib.estimator.Estimator": lambda: mx.gluon.contrib.estimator.Estimator(None),
     "autograd.get_symbol": lambda: mx.autograd.get_symbol,
     "np.pi": lambda: 2 * mx.np.pi,
     "contrib.onnx.import_model": lambda: mx.contrib.onnx.import_model("a"),

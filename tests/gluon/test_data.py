@@ -171,3 +171,11 @@ def test_a_random_transform_spreads_pixels_as_mxnets_does(mxnet, code):
 
     mxnet.random.seed(0)
     on_both(mxnet, run, tolerance=0.05)
+
+
+@pytest.mark.parametrize("rollover", [True, False])
+def test_an_interval_sampler_has_mxnets_order_and_its_true_length(mxnet, rollover):
+    ours, theirs = (
+        each.gluon.contrib.data.IntervalSampler(10, 3, rollover) for each in (mx, mxnet)
+    )
+    assert list(ours) == list(theirs) and len(ours) == len(list(theirs))

@@ -66,6 +66,15 @@ BLOCKS = [
     ("contrib.nn.PixelShuffle1D(2)", [SEQUENCES]),
     ("contrib.nn.PixelShuffle2D((2, 3))", [(2, 12, 3, 2)]),
     ("contrib.nn.PixelShuffle3D((2, 1, 3))", [(2, 12, 3, 2, 2)]),
+    ("contrib.cnn.DeformableConvolution(2, 3, 2, 1, activation='tanh')", [IMAGES]),
+    ("contrib.cnn.DeformableConvolution(2, 2, groups=2, offset_use_bias=False)", [IMAGES]),
+    ("contrib.rnn.LSTMPCell(5, 3)", [ROWS, [(4, 3), (4, 5)]]),
+    ("contrib.rnn.Conv1DRNNCell((4, 7), 2, 3, 3, activation='relu')", [SEQUENCES, [(3, 2, 5)]]),
+    ("contrib.rnn.Conv2DLSTMCell((4, 7, 6), 2, 2, 3, 1, 2, 2)", [IMAGES, [(3, 2, 7, 6)] * 2]),
+    (
+        "contrib.rnn.Conv3DGRUCell((4, 5, 6, 4), 3, 1, (1, 3, 3), activation='softsign')",
+        [VOLUMES, [(2, 3, 5, 6, 4)]],
+    ),
     ("rnn.RNN(5)", [SEQUENCES]),
     ("rnn.RNN(5, 2, 'tanh', 'NTC', bidirectional=True)", [SEQUENCES, [(4, 3, 5)]]),
     ("rnn.GRU(5, 2, input_size=7)", [SEQUENCES, [(2, 4, 5)]]),
@@ -149,7 +158,8 @@ def test_every_layer_and_loss_has_a_case():
 
 
 def test_mxnet_has_no_layer_loss_or_cell_that_we_lack(mxnet):
-    for family in ("nn", "loss", "rnn", "data", "data.vision", "data.vision.transforms"):
+    data = "data", "data.vision", "data.vision.transforms"
+    for family in ("nn", "loss", "rnn", *data, "contrib.cnn", "contrib.data", "contrib.rnn"):
         theirs, ours = (eval(f"gluon.{family}", {"gluon": each.gluon}) for each in (mxnet, mx))
         classes = {n for n, each in vars(theirs).items() if inspect.isclass(each) and n[0] != "_"}
         assert {name for name in classes if not hasattr(ours, name)} <= {"HybridSequential"}, family
@@ -185,6 +195,19 @@ def test_the_full_poisson_loss_is_mxnets(mxnet):
     """MXNet cannot record it."""
     code = "loss.PoissonNLLLoss(from_logits=False, compute_full=True)"
     on_both(mxnet, lambda mx: make(mx, code)(*arrays(mx, [SHARES, COUNTS])))
+
+
+def test_a_modulated_deformable_convolution_has_mxnets_names_and_outputs(mxnet):
+    """MXNet has its gradient only on a GPU."""
+
+    def run(mx):
+        block = make(mx, "contrib.cnn.ModulatedDeformableConvolution(2, 3, num_deformable_group=2)")
+        block.initialize()
+        block(images := arrays(mx, IMAGES))
+        fill(mx, block)
+        return block(images), list(block.collect_params())
+
+    on_both(mxnet, run)
 
 
 def test_a_channels_last_convolution_is_the_transposed_one():
@@ -270,3 +293,49 @@ def test_a_projected_lstm_has_mxnets_parameters_and_outputs(mxnet):
         return list(layer.collect_params()), leaves(layer(inputs, layer.begin_state(4)))
 
     on_both(mxnet, run)
+
+
+@pytest.mark.parametrize("lengths", [None, [4, 1, 2]], ids=str)
+@pytest.mark.parametrize("drop_states", [0, 1e-9])
+def test_variational_dropout_unrolls_as_mxnets_does(mxnet, drop_states, lengths):
+    def run(mx):
+        projected = mx.gluon.contrib.rnn.LSTMPCell(5, 3, input_size=7)
+        cell = mx.gluon.contrib.rnn.VariationalDropoutCell(projected, 0.5, drop_states, 0.5)
+        cell.initialize()
+        fill(mx, cell)
+        valid = lengths and mx.nd.array(lengths)
+        return cell.unroll(4, arrays(mx, SEQUENCES), merge_outputs=True, valid_length=valid)
+
+    on_both(mxnet, run)
+
+
+@pytest.mark.parametrize("hybridize", [False, True])
+@pytest.mark.parametrize("drop_states", [0, 0.5])
+def test_variational_dropout_keeps_its_mask_through_a_sequence_and_no_longer(
+    drop_states, hybridize
+):
+    base = mx.gluon.rnn.RNNCell(100)
+    cell = mx.gluon.contrib.rnn.VariationalDropoutCell(base, 0.2, drop_states, drop_outputs=0.3)
+    cell.initialize()
+    cell.hybridize(hybridize)
+    with mx.autograd.train_mode():
+        first, second = (
+            cell.unroll(3, arrays(mx, (50, 3, 20)), merge_outputs=True)[0].asnumpy() == 0
+            for _ in range(2)
+        )
+    assert (first == first[:, :1]).all() and (first != second).any()
+    assert first.mean() == pytest.approx(0.3, abs=0.03)
+
+
+def test_a_channels_last_cell_is_the_transposed_one():
+    rnn, last_axes = mx.gluon.contrib.rnn, (0, 2, 3, 1)
+    first = rnn.Conv2DLSTMCell((4, 7, 6), 2, 3, 3)
+    last = rnn.Conv2DLSTMCell((7, 6, 4), 2, 3, 3, conv_layout="NHWC")
+    for cell in (first, last):
+        cell.initialize()
+    for name in ("i2h_weight", "h2h_weight"):
+        getattr(last, name).set_data(getattr(first, name).data().transpose(last_axes))
+    images = arrays(mx, IMAGES)
+    expected = first.unroll(2, [images] * 2)[0][-1].transpose(last_axes)
+    found = last.unroll(2, [images.transpose(last_axes)] * 2)[0][-1]
+    np.testing.assert_allclose(found, expected, atol=1e-6)

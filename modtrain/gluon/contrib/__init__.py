@@ -1,5 +1,5 @@
 """Further blocks: `mx.gluon.contrib`."""
 
-from . import nn
+from . import cnn, data, nn, rnn
 
-__all__ = ["nn"]
+__all__ = ["cnn", "data", "nn", "rnn"]

@@ -15,20 +15,25 @@ Sizes = int | Sequence[int]
 _LAYOUTS = {1: ("NCW", "NWC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
 
 
+def per_axis(name: str, sizes: Sizes, rank: int) -> tuple[int, ...]:
+    listed = np.ravel(sizes).astype(int).tolist() * (1 if np.ndim(sizes) else rank)
+    if len(listed) != rank:
+        raise ValueError(f"{name} must be one size or {rank}, but is {sizes}")
+    return tuple(listed)
+
+
+def checked_layout(layout: str | None, rank: int) -> str:
+    if layout not in (None, *(known := _LAYOUTS[rank])):
+        raise ValueError(f"layout must be one of {known}, but is {layout!r}")
+    return layout or known[0]
+
+
 class _Windows(HybridBlock):
     _rank: ClassVar[int]
     _kwargs: dict[str, Any]
 
     def _per_axis(self, name: str, sizes: Sizes) -> tuple[int, ...]:
-        listed = np.ravel(sizes).astype(int).tolist() * (1 if np.ndim(sizes) else self._rank)
-        if len(listed) != self._rank:
-            raise ValueError(f"{name} must be one size or {self._rank}, but is {sizes}")
-        return tuple(listed)
-
-    def _layout(self, layout: str | None) -> str:
-        if layout not in (None, *(known := _LAYOUTS[self._rank])):
-            raise ValueError(f"layout must be one of {known}, but is {layout!r}")
-        return layout or known[0]
+        return per_axis(name, sizes, self._rank)
 
 
 class _Conv(_Windows):
@@ -65,7 +70,7 @@ class _Conv(_Windows):
             "num_filter": channels,
             "num_group": groups,
             "no_bias": not use_bias,
-            "layout": (layout := self._layout(layout)),
+            "layout": (layout := checked_layout(layout, self._rank)),
         }
         data = symbol.var(
             "x", shape=join_shape(0, in_channels, (0,) * self._rank, layout[1] != "C")
@@ -144,7 +149,7 @@ class _Pooling(_Windows):
             "pad": self._per_axis("padding", padding),
             "global_pool": False,
             "pool_type": self._pool_type,
-            "layout": self._layout(layout),
+            "layout": checked_layout(layout, self._rank),
             "pooling_convention": "full" if ceil_mode else "valid",
         }
         if self._pool_type == "avg":

@@ -110,12 +110,15 @@ class HybridRecurrentCell(RecurrentCell, HybridBlock):
     """A cell whose subclass defines `hybrid_forward(F, inputs, states, **params)`."""
 
 
-class _GatedCell(HybridRecurrentCell):
+class GatedCell(HybridRecurrentCell):
     """The gates are the sum of two dense layers, of the input (i2h) and the first state (h2h)."""
 
     _num_gates: ClassVar[int]
     _num_states: ClassVar[int] = 1
     _kind: ClassVar[str]
+    _channel_axis = 1
+    _activation: Any = "tanh"
+    i2h_weight: Any
 
     def __init__(
         self,
@@ -130,15 +133,9 @@ class _GatedCell(HybridRecurrentCell):
     ) -> None:
         super().__init__(prefix, params)
         self._hidden_size, self._input_size = hidden_size, input_size
-
-        def get(name: str, init: Any, *sizes: int) -> Any:
-            shape = (self._num_gates * hidden_size, *sizes)
-            return self.params.get(name, shape=shape, init=init, allow_deferred_init=True)
-
-        self.i2h_weight = get("i2h_weight", i2h_weight_initializer, input_size)
-        self.h2h_weight = get("h2h_weight", h2h_weight_initializer, hidden_size)
-        self.i2h_bias = get("i2h_bias", i2h_bias_initializer)
-        self.h2h_bias = get("h2h_bias", h2h_bias_initializer)
+        self._add_weights(i2h_weight_initializer, h2h_weight_initializer)
+        self._add_parameter("i2h_bias", i2h_bias_initializer, self._num_gates * hidden_size)
+        self._add_parameter("h2h_bias", h2h_bias_initializer, self._num_gates * hidden_size)
 
     def state_info(self, batch_size: int = 0) -> StateInfo:
         shape = (batch_size, self._hidden_size)
@@ -154,11 +151,22 @@ class _GatedCell(HybridRecurrentCell):
         i2h_bias: Any,
         h2h_bias: Any,
     ) -> tuple[Any, States]:
-        size = self._num_gates * self._hidden_size
-        i2h = F.FullyConnected(inputs, i2h_weight, i2h_bias, size, name=self._named("i2h"))
-        h2h = F.FullyConnected(states[0], h2h_weight, h2h_bias, size, name=self._named("h2h"))
+        i2h = self._gates(F, "i2h", inputs, i2h_weight, i2h_bias)
+        h2h = self._gates(F, "h2h", states[0], h2h_weight, h2h_bias)
         states = self._next_states(F, i2h, h2h, states)
         return states[0], states
+
+    def _add_weights(self, i2h_initializer: Any, h2h_initializer: Any) -> None:
+        gates = self._num_gates * self._hidden_size
+        self._add_parameter("i2h_weight", i2h_initializer, gates, self._input_size)
+        self._add_parameter("h2h_weight", h2h_initializer, gates, self._hidden_size)
+
+    def _add_parameter(self, name: str, init: Any, *shape: int) -> None:
+        setattr(self, name, self.params.get(name, shape=shape, init=init, allow_deferred_init=True))
+
+    def _gates(self, F: Any, layer: str, *operands: Any) -> Any:
+        size = self._num_gates * self._hidden_size
+        return F.FullyConnected(*operands, size, name=self._named(layer))
 
     def _next_states(self, F: Any, i2h: Any, h2h: Any, states: States) -> States:
         raise NotImplementedError
@@ -173,7 +181,7 @@ class _GatedCell(HybridRecurrentCell):
         return f"{type(self).__name__}({self.i2h_weight.shape[1] or None} -> {self._hidden_size})"
 
 
-class RNNCell(_GatedCell):
+class RNNCell(GatedCell):
     """Elman's cell: `h = activation(i2h + h2h)`. Other arguments are those of `GRUCell`."""
 
     _num_gates, _kind = 1, "rnn"
@@ -188,7 +196,7 @@ class RNNCell(_GatedCell):
         return [self._get_activation(F, i2h + h2h, self._activation, name=self._named("out"))]
 
 
-class LSTMCell(_GatedCell):
+class LSTMCell(GatedCell):
     """Long short-term memory, with the states `[h, c]`. Other arguments are those of `GRUCell`."""
 
     _num_gates, _num_states, _kind = 4, 2, "lstm"
@@ -205,7 +213,9 @@ class LSTMCell(_GatedCell):
         self._activation, self._recurrent_activation = activation, recurrent_activation
 
     def _next_states(self, F: Any, i2h: Any, h2h: Any, states: States) -> States:
-        gates = F.split(i2h + h2h, num_outputs=4, name=self._named("slice"))
+        gates = F.split(
+            i2h + h2h, num_outputs=4, axis=self._channel_axis, name=self._named("slice")
+        )
         enter, forget, leave = (
             self._get_activation(F, gates[position], self._recurrent_activation)
             for position in (0, 1, 3)
@@ -215,15 +225,15 @@ class LSTMCell(_GatedCell):
         return [F.elemwise_mul(leave, shown, name=self._named("out")), cell]
 
 
-class GRUCell(_GatedCell):
+class GRUCell(GatedCell):
     """The gated recurrent unit, in cuDNN's form. Without `input_size`, the first call tells it."""
 
     _num_gates, _kind = 3, "gru"
 
     def _next_states(self, F: Any, i2h: Any, h2h: Any, states: States) -> States:
-        new, old = (F.split(each, num_outputs=3) for each in (i2h, h2h))
+        new, old = (F.split(each, num_outputs=3, axis=self._channel_axis) for each in (i2h, h2h))
         reset, update = (F.sigmoid(new[gate] + old[gate]) for gate in (0, 1))
-        candidate = F.tanh(new[2] + reset * old[2])
+        candidate = self._get_activation(F, new[2] + reset * old[2], self._activation)
         return [
             F.elemwise_add((1 - update) * candidate, update * states[0], name=self._named("out"))
         ]

@@ -1,0 +1,64 @@
+"""Names that are private in MXNet, and that GluonCV, GluonNLP and GluonTS use all the same."""
+
+import os
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from .. import _download, _mixed_precision, ndarray
+from ..gluon import Parameter, nesting
+from ..image.crops import interpolation
+from ..ndarray import NDArray
+from ..symbol import Symbol
+
+_MODEL_HASHES: dict[str, str] = {}
+
+
+def internals_of(module: str) -> dict[str, Any]:
+    """Those that are asked of this module of ours."""
+    by_module: dict[str, dict[str, Any]] = {
+        "modtrain.contrib.amp": {"_amp_initialized": _mixed_precision.precision != "float32"},
+        "modtrain.gluon": {"tensor_types": (Symbol, NDArray)},
+        "modtrain.gluon.block": {"_flatten": _flatten, "_regroup": nesting.unflatten},
+        "modtrain.gluon.data.dataloader": {
+            "ForkingPickler": ForkingPickler,
+            "_as_in_context": _as_in_context,
+        },
+        # Libraries add their own to it. Weights are found by their files' names alone.
+        "modtrain.gluon.model_zoo.model_store": {"_model_sha1": _MODEL_HASHES},
+        "modtrain.gluon.utils": {
+            "_get_repo_file_url": lambda folder, name: _download.gluon_url(f"{folder}/{name}"),
+            "_get_repo_url": lambda: _download.gluon_url(""),
+            "replace_file": os.replace,
+        },
+        "modtrain.image": {"_get_interp_method": _get_interp_method},
+        "modtrain.metric": {"ndarray": ndarray},
+    }
+    return by_module.get(module, {})
+
+
+def attributes_of(owner: object) -> dict[str, Any]:
+    """Those that are read from this object of ours."""
+    if not isinstance(owner, Parameter) or "_data" not in vars(owner):
+        return {}
+    has_values = owner._data is not None
+    return {
+        "_ctx_list": owner.list_ctx() if has_values or owner._deferred_init else None,
+        "_grad": owner.list_grad() if has_values and owner.grad_req != "null" else None,
+        # GluonNLP only hands these on, from one parameter to another.
+        "_ctx_map": None,
+        "_trainer": None,
+    }
+
+
+def _flatten(args: Any, inout_str: str) -> tuple[list[Any], nesting.Structure]:
+    return nesting.flatten(args)
+
+
+def _as_in_context(data: Any, ctx: Any) -> Any:
+    leaves, structure = nesting.flatten(data)
+    return nesting.unflatten([each.as_in_context(ctx) for each in leaves], structure)
+
+
+def _get_interp_method(interp: int, sizes: Sequence[int] = (0, 0, 1, 1)) -> int:
+    return interpolation(interp, sizes[:2], sizes[2:])
