@@ -1,17 +1,31 @@
-"""Names that are private in MXNet, and that GluonCV, GluonNLP and GluonTS use all the same."""
+"""Names that are private in MXNet, and that libraries such as GluonCV use all the same."""
 
 import os
+import sys
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
+from operator import attrgetter
 from typing import Any
 
-from .. import _download, _mixed_precision, ndarray
+from .. import _download, _mixed_precision
 from ..gluon import Parameter, nesting
 from ..image.crops import interpolation
 from ..ndarray import NDArray
 from ..symbol import Symbol
 
 _MODEL_HASHES: dict[str, str] = {}
+
+# What MXNet's modules import for their own use, and so can be imported from them.
+_IMPORTED = {
+    "modtrain.callback": "model.save_checkpoint",
+    "modtrain.image": "io nd recordio",
+    "modtrain.initializer": "ndarray random registry ndarray.NDArray ndarray.load",
+    "modtrain.io": "ndarray.NDArray ndarray.array",
+    "modtrain.metric": "ndarray registry",
+    "modtrain.model": "io metric nd sym Context cpu io.DataDesc optimizer.get_updater",
+    "modtrain.optimizer": "ndarray.NDArray ndarray.array ndarray.zeros",
+    "modtrain.rnn": "init ndarray symbol model.load_checkpoint model.save_checkpoint",
+}
 
 
 def internals_of(module: str) -> dict[str, Any]:
@@ -32,9 +46,10 @@ def internals_of(module: str) -> dict[str, Any]:
             "replace_file": os.replace,
         },
         "modtrain.image": {"_get_interp_method": _get_interp_method},
-        "modtrain.metric": {"ndarray": ndarray},
     }
-    return by_module.get(module, {})
+    paths, root = _IMPORTED.get(module, "").split(), sys.modules["modtrain"]
+    imported = {path.rpartition(".")[2]: attrgetter(path)(root) for path in paths}
+    return imported | by_module.get(module, {})
 
 
 def attributes_of(owner: object) -> dict[str, Any]:

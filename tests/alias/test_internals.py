@@ -1,13 +1,25 @@
 """What libraries on top of Gluon take from MXNet's inside gives what it gives there."""
 
 import random
+from operator import attrgetter
 
 import numpy as np
 import pytest
 
 import modtrain as mx
+from modtrain.alias.internals import _IMPORTED
 from modtrain.alias.names import counterpart
 from tests.oracle import normal, on_both
+
+
+def test_what_a_module_imports_in_mxnet_can_be_imported_from_it(mxnet):
+    for module, paths in _IMPORTED.items():
+        short = module.removeprefix("modtrain.")
+        for path in paths.split():
+            name, theirs = path.rpartition(".")[2], getattr(mxnet, short)
+            files = [theirs, getattr(theirs, short, None)]
+            assert attrgetter(path)(mxnet) in [getattr(each, name, None) for each in files]
+            assert getattr(getattr(mx, short), name) is attrgetter(path)(mx)
 
 
 def test_interpolations_are_chosen_alike(mxnet):
