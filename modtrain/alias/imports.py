@@ -8,6 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from .._optional import ALIAS_MARK, is_mxnet_loaded
 from ..errors import CallOrderError
 from .absent import ours_or_stand_in
@@ -32,6 +34,9 @@ def alias_mxnet() -> None:
         )
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+        if hasattr(os, "register_at_fork"):
+            # As in MXNet. OpenMP would wait for ever for threads that a forked child lacks.
+            os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     sys.modules["mxnet"] = _top_level()
     # Python looks for no submodule under a plain file, which some of these packages are here.
     for package in {counterpart(parent_of(path)) for path in mxnet_names() if "." in path}:

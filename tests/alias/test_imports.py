@@ -111,3 +111,23 @@ def test_two_copies_of_the_aliass_folder_on_the_path_run_the_users_sitecustomize
     (folders[2] / "sitecustomize.py").write_text("print('customised')")
     done = python("-c", "", path=os.pathsep.join(map(str, folders)))
     assert (done.stdout, done.stderr) == ("customised\n", "")
+
+
+FORKS = """
+import multiprocessing, torch, modtrain
+modtrain.alias_mxnet()
+import mxnet as mx
+
+def total():
+    return float((mx.nd.ones(2**20) * 2).sum().asscalar())
+
+torch.set_num_threads(2)
+total()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(total).get(20), torch.get_num_threads())
+"""
+
+
+def test_a_forked_worker_computes_after_its_parent_has_on_several_threads():
+    done = python("-c", FORKS)
+    assert done.stdout.split() == [str(2.0**21), "2"], done.stderr
