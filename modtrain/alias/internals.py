@@ -1,8 +1,10 @@
 """Names that are private in MXNet, and that libraries such as GluonCV use all the same."""
 
 import os
+import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from multiprocessing.pool import AsyncResult
 from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter
 from typing import Any
@@ -36,6 +38,7 @@ def internals_of(module: str) -> dict[str, Any]:
         "modtrain.gluon.block": {"_flatten": _flatten, "_regroup": nesting.unflatten},
         "modtrain.gluon.data.dataloader": {
             "ForkingPickler": ForkingPickler,
+            "_MultiWorkerIter": _MultiWorkerIter,
             "_as_in_context": _as_in_context,
         },
         # Libraries add their own to it. Weights are found by their files' names alone.
@@ -64,6 +67,40 @@ def attributes_of(owner: object) -> dict[str, Any]:
         "_ctx_map": None,
         "_trainer": None,
     }
+
+
+class _MultiWorkerIter:
+    """Pickled batches from a pool of processes, in order. A subclass defines `_push_next`."""
+
+    def __init__(
+        self,
+        worker_pool: Any,
+        batchify_fn: Any,
+        batch_sampler: Any,
+        *,
+        worker_fn: Any,
+        timeout: float = 120,
+        **unused: Any,
+    ) -> None:
+        self._worker_pool, self._worker_fn, self._timeout = worker_pool, worker_fn, timeout
+        self._batchify_fn, self._batch_sampler = batchify_fn, batch_sampler
+        self._iter, self._sent_idx = iter(batch_sampler), 0
+        self._data_buffer: dict[int, AsyncResult[bytes]] = {}
+
+    def __len__(self) -> int:
+        return len(self._batch_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        self._push_next()
+        if not self._data_buffer:
+            raise StopIteration
+        return pickle.loads(self._data_buffer.pop(min(self._data_buffer)).get(self._timeout))
+
+    def _push_next(self) -> None:
+        raise NotImplementedError("use gluon.data.DataLoader, or define _push_next")
 
 
 def _flatten(args: Any, inout_str: str) -> tuple[list[Any], nesting.Structure]:

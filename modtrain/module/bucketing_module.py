@@ -271,6 +271,10 @@ class BucketingModule(BaseModule):
     def _curr_module(self) -> Module:
         return self._buckets[self._curr_bucket_key]
 
+    @property
+    def _fixed_param_names(self) -> list[str]:
+        return self._buckets.default._fixed_param_names
+
     def _unused_params(self) -> set[str]:
         return set(self._buckets.default._param_names).difference(self._curr_module._param_names)
 

@@ -1,6 +1,8 @@
 """What libraries on top of Gluon take from MXNet's inside gives what it gives there."""
 
+import pickle
 import random
+from multiprocessing.pool import ThreadPool
 from operator import attrgetter
 
 import numpy as np
@@ -74,6 +76,24 @@ def test_a_parameter_may_stand_in_for_another_and_change_what_the_block_reads(mx
         return output, new.grad(), old._grad, str(old._ctx_list)
 
     on_both(mxnet, run)
+
+
+def pickled_batch(positions):
+    return pickle.dumps(mx.nd.array(positions))
+
+
+def test_a_loaders_own_pool_gives_its_batches_in_order():
+    class Batches(mx.gluon.data.dataloader._MultiWorkerIter):
+        def _push_next(self):
+            if (positions := next(self._iter, None)) is not None:
+                sent = self._worker_pool.apply_async(self._worker_fn, [positions])
+                self._data_buffer[self._sent_idx] = sent
+                self._sent_idx += 1
+
+    with ThreadPool(2) as pool:
+        batches = Batches(pool, None, [[0, 1], [2, 3], [4]], worker_fn=pickled_batch, prefetch=0)
+        batches._push_next()
+        assert [each.asnumpy().tolist() for each in batches] == [[0, 1], [2, 3], [4]]
 
 
 def test_moving_a_parameter_without_values_is_a_value_error():

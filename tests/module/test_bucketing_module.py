@@ -291,3 +291,14 @@ def test_a_refused_batch_leaves_the_module_usable():
 def test_fit_asks_for_the_default_buckets_shapes_if_nothing_gives_them():
     with pytest.raises(ShapeError, match="default bucket 5.*provide_data"):
         mx.mod.BucketingModule(tagger(), LONGEST).fit(batches(), num_epoch=1)
+
+
+def test_scripts_find_the_fixed_parameters_where_mxnet_keeps_them(mxnet):
+    def fixed(lib):
+        sym_gen = tagger(lib, "NT")
+        name = next(each for each in sym_gen(LONGEST)[0].list_arguments() if "weight" in each)
+        return lib.mod.BucketingModule(
+            sym_gen, LONGEST, fixed_param_names=[name]
+        )._fixed_param_names
+
+    assert fixed(mx) == fixed(mxnet)

@@ -81,7 +81,7 @@ class DataLoader:
         self._batchify_fn = batchify_fn or default_batchify_fn
         self._num_workers = max(whole_number("num_workers", num_workers, -1), 0)
         self._prefetch = max(prefetch or 2 * self._num_workers, self._num_workers)
-        self._thread_pool, self._timeout = thread_pool, timeout
+        self._thread_pool, self._timeout, self._pin_memory = thread_pool, timeout, pin_memory
 
     def __len__(self) -> int:
         return len(self._batch_sampler)
