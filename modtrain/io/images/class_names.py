@@ -24,7 +24,11 @@ def beside(path: str) -> str | None:
 
 
 def read(path: str) -> list[str]:
-    return [line.strip() for _, line in read_lines(path)]
+    """An empty line keeps its label's place, unless no name follows it."""
+    names = [line.strip() for _, line in read_lines(path)]
+    while names and not names[-1]:
+        names.pop()
+    return names
 
 
 def read_beside(path: StrPath) -> list[str] | None:
