@@ -88,7 +88,7 @@ def open_image(encoded: bytes) -> "tuple[Header, Image]":
     if not encoded:
         raise FormatError("there is no image: it has 0 bytes")
     for name, (opener, accepts) in openers().items():
-        if accepts(encoded[:16]) is True:
+        if accepts(encoded[:16].ljust(16)) is True:  # Some plugins index a shorter start.
             with damage_named(encoded, f"the {name} header"):
                 image = opener(io.BytesIO(encoded))
             return _checked(Header(name, image.height, image.width), len(encoded)), image
