@@ -27,14 +27,14 @@ test-quick: .venv/mxnet/.ready
 	$(call pytest,mxnet,mxnet) -m "not gpu" tests/module tests/training tests/parallel
 
 test-mxnet: .venv/mxnet/.ready
-	$(call pytest,mxnet,mxnet dali) -m "not gpu and (once or mxnet or not pytorch_models)"
+	$(call pytest,mxnet,mxnet dali model_graphs) -m "not gpu and (once or mxnet or not pytorch_models)"
 
 test-current: .venv/current/.ready
-	$(call pytest,current,dali jax model_zoo onnx) -m "not gpu and not once"
+	$(call pytest,current,dali jax model_graphs model_zoo onnx) -m "not gpu and not once"
 
 # On real GPUs if these environments' PyTorch sees any, and else on simulated ones.
 test-gpu: environments
-	$(call pytest,mxnet,mxnet dali) -m gpu
+	$(call pytest,mxnet,mxnet dali model_graphs) -m gpu
 	$(call pytest,current,dali jax model_zoo) -m "gpu and (dali or jax or model_zoo) and not once"
 
 # Outside CI. The first takes what a fresh install would take today, and so is built anew.

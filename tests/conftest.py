@@ -13,6 +13,7 @@ import pytest
 
 import modtrain as mx
 from modtrain._optional import import_dali, import_mxnet
+from modtrain.engine.torch.nn.guards import HAS_TIGHT_GUARDS
 
 pytest_plugins = ["tests.gpus"]
 
@@ -34,6 +35,7 @@ AVAILABLE = {
         map(_installed, ("torchvision", "timm", "transformers", "peft", "torchmetrics"))
     ),
     "onnx": all(map(_installed, ("onnxscript", "onnxruntime"))),
+    "model_graphs": HAS_TIGHT_GUARDS,
     "fashion_mnist": FASHION_MNIST.is_dir(),
 }
 

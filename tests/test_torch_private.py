@@ -115,6 +115,7 @@ def test_an_eager_step_needs_none(gone, compile, expected, take_away):
 
 
 @pytest.mark.parametrize(("owner", "name"), GRAPHS, ids=[name for _, name in GRAPHS])
+@pytest.mark.model_graphs
 def test_without_what_graphs_need_it_warns_and_stays_eager(owner, name, take_away):
     take_away(owner, name)
     with pytest.warns(ModtrainWarning, match=f"without CPU graphs.*{name}"):

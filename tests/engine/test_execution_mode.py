@@ -47,6 +47,7 @@ def test_compile_true_shows_before_the_first_step():
     assert (found.name, found.compiled) == ("compiled", True) and "CPU graphs" in found.reason
 
 
+@pytest.mark.model_graphs
 def test_a_model_waits_longer_for_its_cpu_graph_than_a_symbol():
     module = train(ready(nn.Linear(6, 4), (8, 6), loss="cross_entropy"), [STEP] * 15)
     assert mode(module)[:2] == ("eager", "the step is captured after 1 more batch of this shape")

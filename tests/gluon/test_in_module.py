@@ -28,6 +28,7 @@ def prepared(mx, contexts=None):
 
 @pytest.mark.usefixtures("traced_early")
 @pytest.mark.parametrize("loss", [gluon.loss.SoftmaxCELoss(), "cross_entropy"], ids=str)
+@pytest.mark.model_graphs
 def test_fit_leaves_the_block_as_mxnets_trainer_does(mxnet, loss):
     theirs, ours = prepared(mxnet), prepared(mx)
     expected = train(

@@ -59,6 +59,7 @@ def test_random_numbers_are_drawn_in_turn(together):
     assert together == ["backward"] * 5
 
 
+@pytest.mark.model_graphs
 def test_a_models_python_runs_in_turn_until_it_is_a_graph(together, traced_early):
     own_loop(expected := copy.deepcopy(model := mlp()), vectors(), classify)
     fit_on(2, model, vectors())

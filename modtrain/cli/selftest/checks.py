@@ -46,7 +46,10 @@ def captured(contexts: Contexts) -> float:
 
 
 def torch_model(contexts: Contexts) -> float:
-    return _against_cpu(workload.torch_model, contexts[-1:], loss="cross_entropy")
+    from ...engine.torch.nn.guards import HAS_TIGHT_GUARDS
+
+    compile = HAS_TIGHT_GUARDS and "auto"  # An older PyTorch's step is not meant to be captured.
+    return _against_cpu(workload.torch_model, contexts[-1:], "cross_entropy", compile=compile)
 
 
 def compiled(contexts: Contexts) -> float:

@@ -317,6 +317,7 @@ ALL_KERNELS = {
 
 @pytest.mark.parametrize("grad_req", ["write", "add"])
 @pytest.mark.parametrize("kind", ["symbol", "network"])
+@pytest.mark.model_graphs
 def test_a_run_through_them_obeys_new_weights_rates_and_gradients(kind, grad_req, soon):
     def run(compile):
         module = residual(kind, compile=compile, bind={"grad_req": grad_req})
@@ -349,6 +350,7 @@ def test_a_run_through_them_gives_mxnets_weights(mxnet, soon):
 
 @pytest.mark.parametrize("small", [True, False])
 @pytest.mark.parametrize("kind", ["symbol", "network"])
+@pytest.mark.model_graphs
 def test_a_run_resumes_bit_for_bit_before_and_after_it_takes_them(
     kind, small, soon, tmp_path, monkeypatch
 ):

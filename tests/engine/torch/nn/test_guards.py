@@ -19,9 +19,12 @@ from tests.models import samples
 from tests.networks import assert_same_model
 from tests.runs import Killed, dies_at
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::modtrain.errors.ModtrainWarning", "ignore:a list cannot be put back"
-)
+pytestmark = [
+    pytest.mark.model_graphs,
+    pytest.mark.filterwarnings(
+        "error::modtrain.errors.ModtrainWarning", "ignore:a list cannot be put back"
+    ),
+]
 
 STEPS = [(x, y.astype(np.int64)) for x, y in (samples(8, seed=seed) for seed in range(60))]
 

@@ -236,6 +236,7 @@ def test_a_parameter_that_a_step_does_not_use_has_no_gradient(devices, accumulat
     assert all(lacking)
 
 
+@pytest.mark.model_graphs
 def test_a_named_optimizer_passes_over_it_too_and_a_graph_does():
     model = mlp()
     model[0].spare = nn.Parameter(torch.ones(3))

@@ -317,6 +317,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.model_graphs
 def test_a_replayed_run_follows(change):
     trained = fit(model := Convnet(batch_norm=True), BATCHES[:4], 1, optimizer_params=PLAIN)
     assert is_replayed(trained)

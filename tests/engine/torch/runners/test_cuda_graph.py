@@ -102,6 +102,7 @@ def test_each_kind_of_metric_gives_the_hosts_value_as_a_graph(metric):
 
 
 @pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.model_graphs
 def test_a_metric_on_a_networks_logits_is_one_launch_too(simulated, metric):
     module = mx.mod.Module(nn.Linear(6, CLASSES), loss="cross_entropy", context=mx.gpu())
     module.fit(
@@ -158,6 +159,7 @@ class CopiesOnlyInTraining(Through):
 
 
 @pytest.mark.parametrize("kind", Through.__subclasses__())
+@pytest.mark.model_graphs
 def test_a_step_that_cannot_be_captured_is_refused_beforehand_with_the_reason(kind, caplog):
     caplog.set_level(logging.INFO, "modtrain")
     model, steps = kind(), [samples(8, seed=seed) for seed in range(6)]
@@ -177,6 +179,7 @@ class MakesATensor(nn.Linear):
         return super().forward(x * torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device).add_(1))
 
 
+@pytest.mark.model_graphs
 def test_a_tensor_of_pythons_values_is_a_constant_of_the_graph():
     model, steps = MakesATensor(6, CLASSES), [samples(8, seed=seed) for seed in range(6)]
     expected = by_hand(model, [(data, label.astype(np.int64)) for data, label in steps])
@@ -194,7 +197,9 @@ def small(kind, **options):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kind", ["symbol", "network"])
+@pytest.mark.parametrize(
+    "kind", ["symbol", pytest.param("network", marks=pytest.mark.model_graphs)]
+)
 def test_a_short_step_is_one_graph_with_its_update_and_its_metrics(simulated, kind, precision):
     class Counter(mx.callback.Callback):
         def on_step(self, run):
