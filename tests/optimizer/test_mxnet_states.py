@@ -130,7 +130,8 @@ def test_code_in_a_file_is_not_run(tmp_path):
         b"}K\x00N" + (b"q\x00\x85(" + b"h\x00" * 200 + b"t\x86") * 7 + b"s.",
         b"}K\x00cmxnet.ndarray\nNDArray\n)R}Vhandle\ncbuiltins\nbytearray\n(I99999999999\ntRsbs.",
     ],
-    ids=lambda data: repr(data[:12]),
+    # Numbered, as a tensor's pickle has its address, which differs between pytest's workers.
+    ids=lambda _: "pickle",
 )
 def test_a_foreign_or_hostile_file_is_named(tmp_path, data):
     (tmp_path / "a.states").write_bytes(data)
