@@ -21,7 +21,9 @@ demo: .venv/demo/.ready
 
 environments: .venv/mxnet/.ready .venv/current/.ready
 
-test: test-mxnet test-current test-gpu
+# With -j2, the second environment is installed while the first is tested. Suites take turns.
+test: test-mxnet .venv/current/.ready
+	$(MAKE) -j1 test-current test-gpu
 
 test-quick: .venv/mxnet/.ready
 	$(call pytest,mxnet,mxnet) -m "not gpu" tests/module tests/training tests/parallel
