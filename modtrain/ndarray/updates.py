@@ -45,9 +45,7 @@ def adam_update(
 ) -> NDArray:
     """Adam's step without its bias correction, which the caller puts into `lr`."""
     step = _Step(**options)
-    grad = step.limited(step.scaled(grad) + wd * weight)
-    mean[:] = beta1 * mean + (1 - beta1) * grad
-    var[:] = beta2 * var + (1 - beta2) * grad * grad
+    _move_moments(mean, var, step.limited(step.scaled(grad) + wd * weight), beta1, beta2)
     return step.result(weight - lr * mean / (var**0.5 + epsilon))
 
 
@@ -73,9 +71,7 @@ def adamw_update(
     step = _Step(float(scale), **options)
     if not (scale and math.isfinite(scale)):
         return step.result(weight.copy())
-    grad = step.limited(step.scaled(grad))
-    mean[:] = beta1 * mean + (1 - beta1) * grad
-    var[:] = beta2 * var + (1 - beta2) * grad * grad
+    _move_moments(mean, var, step.limited(step.scaled(grad)), beta1, beta2)
     return step.result(weight - eta * (lr * mean / (var**0.5 + epsilon) + wd * weight))
 
 
@@ -104,6 +100,11 @@ def multi_adamw_update(
         adamw_update(weight, grad, first, second, rescale_grad, lr, eta, wd=wd, out=to, **options)
         for weight, grad, first, second, lr, eta, wd, to in each
     ]
+
+
+def _move_moments(mean: NDArray, var: NDArray, grad: NDArray, beta1: float, beta2: float) -> None:
+    mean[:] = beta1 * mean + (1 - beta1) * grad
+    var[:] = beta2 * var + (1 - beta2) * grad * grad
 
 
 class _Step:
