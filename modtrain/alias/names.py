@@ -56,7 +56,7 @@ def counterpart(path: str) -> Any:
     parent, _, name = _SECOND_NAMES.get(path, path).rpartition(".")
     owner = counterpart(parent)
     names = getattr(owner, "__dict__", {})
-    found = names.get(name, internals_of(names.get("__name__", "")).get(name))
+    found = names[name] if name in names else internals_of(names.get("__name__", "")).get(name)
     if isinstance(found, ModuleType) and found.__name__ == path:
         return None  # A stand-in, which Python put there on importing it.
     return owner if found is None and path in INNER_FILES else found
